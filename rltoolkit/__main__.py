@@ -1,0 +1,5 @@
+"""`python -m rltoolkit` is the `rltoolkit` command."""
+
+from rltoolkit.cli import main
+
+main()

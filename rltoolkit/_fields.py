@@ -1,0 +1,156 @@
+"""Dataclass fields that carry their own documentation and limits, for configs and hyperparameters."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import types
+import typing
+from collections.abc import Mapping
+from typing import Any, Literal, TypeVar
+
+from rltoolkit._errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What `param` records about a field."""
+
+    doc: str
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    tune: tuple[float, float] | None = None
+    fixed: bool = False
+
+
+def param(
+    default: T,
+    doc: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    tune: tuple[float, float] | None = None,
+    fixed: bool = False,
+) -> T:
+    """Declares a field of a `Checked` dataclass.
+
+    Args:
+        default: The default value.
+        doc: One sentence, shown by `--help`.
+        low: The smallest value allowed. Limits apply to each element of a tuple.
+        high: The largest value allowed.
+        above: A bound that the value must exceed.
+        tune: The range to search. The agent must then use the value only in arithmetic inside `act` and
+            `update`, so that it can be a traced value.
+        fixed: The saved state means something else under another value, so a resume must keep it.
+    """
+    about = About(doc, low, high, above, tune, fixed)
+    return dataclasses.field(default=default, metadata={"about": about})
+
+
+class Checked:
+    """Makes a frozen dataclass check the names, types and limits of its fields when it is built."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        check_names(cls, kwargs)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name, about in described_fields(type(self)).items():
+            label = f"{type(self).__name__}.{name}"
+            value = _coerce(getattr(self, name), _hints(type(self))[name], label)
+            for element in value if isinstance(value, tuple) else (value,):
+                _check_limits(element, about, label)
+            object.__setattr__(self, name, value)
+
+
+def described_fields(cls: Any) -> dict[str, About]:
+    """The fields of a dataclass that were declared with `param`."""
+    return {f.name: f.metadata["about"] for f in dataclasses.fields(cls) if "about" in f.metadata}
+
+
+def check_names(cls: Any, values: Mapping[str, Any]) -> None:
+    """Refuses keys that are not fields of the dataclass."""
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in values:
+        if name not in known:
+            raise InputError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+
+
+def parse(cls: Any, name: str, text: str) -> Any:
+    """Reads the value of one field from the text of a flag."""
+    check_names(cls, {name: text})
+    hint = _hints(cls)[name]
+    try:
+        return _parse(text.strip(), hint)
+    except (KeyError, ValueError, OverflowError):
+        raise InputError(f"{name} must be {_describe(hint)}, but it is {text!r}.") from None
+
+
+_hints = functools.cache(typing.get_type_hints)
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _optional_of(hint: Any) -> Any:
+    """X if the hint is `X | None`, else None."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(hint) if option is not type(None))
+    return None
+
+
+def _parse(text: str, hint: Any) -> Any:
+    if inner := _optional_of(hint):
+        return None if text.lower() == "none" else _parse(text, inner)
+    if typing.get_origin(hint) is tuple:
+        parts = [part.strip() for part in text.strip("()[]").split(",")]
+        return tuple(_parse(part, typing.get_args(hint)[0]) for part in parts if part)
+    if hint is bool:
+        return _TRUTH[text.lower()]
+    if hint is int:
+        if text.lstrip("+-").isdigit():
+            return int(text)
+        if not float(text).is_integer():  # 1e6 is a whole number, 1.5 is not
+            raise ValueError(text)
+        return int(float(text))
+    return float(text) if hint is float else text
+
+
+def _coerce(value: Any, hint: Any, label: str) -> Any:
+    if inner := _optional_of(hint):
+        return None if value is None else _coerce(value, inner, label)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if origin is tuple and isinstance(value, tuple | list):
+        return tuple(_coerce(element, arguments[0], f"Each of {label}") for element in value)
+    if origin is Literal and value in arguments:
+        return value
+    if finite and (hint is float or (hint is int and value == int(value))):
+        return hint(value)
+    if hint in (bool, str) and isinstance(value, hint):
+        return value
+    raise InputError(f"{label} must be {_describe(hint)}, but it is {value!r}.")
+
+
+def _describe(hint: Any) -> str:
+    if inner := _optional_of(hint):
+        return f"{_describe(inner)} or none"
+    if typing.get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(repr, typing.get_args(hint)))
+    if typing.get_origin(hint) is tuple:
+        return f"a list, each element {_describe(typing.get_args(hint)[0])}"
+    return {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}[hint]
+
+
+def _check_limits(value: Any, about: About, label: str) -> None:
+    if value is None:
+        return
+    if about.low is not None and value < about.low:
+        raise InputError(f"{label} must be at least {about.low}, but it is {value}.")
+    if about.above is not None and value <= about.above:
+        raise InputError(f"{label} must be above {about.above}, but it is {value}.")
+    if about.high is not None and value > about.high:
+        raise InputError(f"{label} must be at most {about.high}, but it is {value}.")

@@ -1,0 +1,71 @@
+"""Decides which windows are complete. A position counts the rows that one env slot has produced."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from rltoolkit._errors import TimestepError
+from rltoolkit.replay import Episodes, RowFormat
+from rltoolkit.specs import FIRST, LAST
+
+_NEVER = np.iinfo(np.int64).max
+
+
+class Spans(NamedTuple):
+    """Where windows lie. Each field is [W]."""
+
+    slot: np.ndarray
+    start: np.ndarray  # the position of the first step after any burn-in
+    lowest: np.ndarray  # positions below this are padding
+    highest: np.ndarray  # and so are those above this
+
+
+class Cutter:
+    """Cuts the rows of all slots at once."""
+
+    def __init__(self, row_format: RowFormat, num_envs: int) -> None:
+        self._windows = row_format.windows
+        self._slots = np.arange(num_envs)
+        self._next = np.zeros(num_envs, np.int64)  # no window before this position is still to come
+        self._episode_start = np.zeros(num_envs, np.int64)  # of the row before _next
+
+    def steps_waiting(self, counts: np.ndarray) -> int:
+        """The most steps that any slot has taken since its last unroll."""
+        return int((counts - 1 - self._next).max())
+
+    def unrolls(self, counts: np.ndarray) -> Spans:
+        """One window for each slot, up to its latest row, which also starts its next window."""
+        start, self._next = self._next, np.maximum(counts - 1, 0)
+        return Spans(self._slots, start, np.zeros_like(start), counts - 1)
+
+    def within_episodes(self, step_types: np.ndarray, counts: np.ndarray) -> Spans:
+        """The windows that are full or whose episode has ended, oldest first.
+
+        Args:
+            step_types: [ring, B], with position p of a slot at p % ring.
+            counts: [B] rows so far.
+        """
+        length, stride = self._windows.length, self._windows.stride
+        positions = self._next + np.arange(max(1, (counts - self._next).max()))[:, None]
+        exists = positions < counts
+        types = step_types[positions % len(step_types), self._slots]
+        starts = np.maximum.accumulate(np.where(exists & (types == FIRST), positions, self._episode_start))
+        ends = np.minimum.accumulate(np.where(exists & (types == LAST), positions, _NEVER)[::-1])[::-1]
+        if isinstance(self._windows, Episodes):
+            _refuse_long_episodes(exists & (positions - starts >= length) & (types != LAST), length)
+
+        settled = (ends < _NEVER) | (positions + length < counts)
+        self._next = self._next + settled.sum(axis=0)
+        self._episode_start = np.where(settled, starts, self._episode_start).max(axis=0)
+        chosen = settled & (types != LAST)
+        if stride > 1:
+            chosen &= (positions - starts) % stride == 0
+        return Spans(np.nonzero(chosen)[1], positions[chosen], starts[chosen], ends[chosen])
+
+
+def _refuse_long_episodes(too_long: np.ndarray, length: int) -> None:
+    if too_long.any():
+        raise TimestepError(
+            f"An episode of env slot {np.nonzero(too_long)[1][0]} is longer than the {length} steps that replay "
+            "has room for. Raise the length of Episodes, or give the env a time limit."
+        )

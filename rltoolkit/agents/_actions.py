@@ -1,0 +1,69 @@
+"""The actions that agents see, and their way back into the env's own space."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tree
+
+from rltoolkit._arrays import unflatten
+from rltoolkit._errors import InputError
+from rltoolkit.specs import Array, ArraySpec, EnvironmentSpec, Tree
+
+
+class ActionCodec:
+    """Hides an env's offsets, bounds and dtypes.
+
+    Attributes:
+        specs: What the agent chooses: int32 from 0, or float32 in [-1, 1]. An element that lacks a bound is
+            not rescaled.
+    """
+
+    def __init__(self, env_specs: Tree) -> None:
+        self._env_specs = env_specs
+        self._leaves = [(spec, *_offset_and_scale(spec)) for spec in tree.flatten(env_specs)]
+        self.specs = tree.map_structure(_canonical, env_specs)
+
+    def decode(self, action: Tree) -> Tree:
+        """New NumPy arrays that lie in the env's space."""
+        values = [action] if type(self._env_specs) is ArraySpec else tree.flatten(action)
+        decoded = []
+        for (spec, offset, scale), value in zip(self._leaves, values, strict=True):
+            if not spec.discrete:
+                value = np.minimum(np.maximum(offset + scale * value, spec.minimum), spec.maximum)
+            elif offset is not None:
+                value = value + offset
+            decoded.append(np.array(value, spec.dtype))
+        return unflatten(self._env_specs, decoded)
+
+
+def _offset_and_scale(spec: ArraySpec) -> tuple[Any, Any]:
+    if spec.discrete:
+        return spec.minimum.astype(np.int64) if spec.minimum.any() else None, None
+    low, high = np.where(spec.bounded, spec.minimum, -1), np.where(spec.bounded, spec.maximum, 1)
+    return (high + low) / 2, (high - low) / 2
+
+
+def _canonical(spec: ArraySpec) -> ArraySpec:
+    if spec.discrete:
+        return ArraySpec(spec.shape, np.int32, 0, spec.maximum - spec.minimum, discrete=True)
+    limit = np.where(spec.bounded, 1, np.inf)
+    return ArraySpec(spec.shape, np.float32, -limit, limit)
+
+
+def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
+    """The number of actions, for an agent that scores each of them."""
+    actions = spec.actions
+    if isinstance(actions, ArraySpec) and actions.discrete and actions.size == 1:
+        return int(np.max(actions.num_values))
+    raise InputError(
+        f"{type(agent).__name__} chooses one of a fixed number of actions, but this env's actions are {actions}. "
+        "Use an env with a Discrete action space."
+    )
+
+
+def action_mask(observation: Tree) -> Array | None:
+    """Which actions are legal, [..., A] bool, if the observation is a dict with an `action_mask`."""
+    if isinstance(observation, Mapping) and "action_mask" in observation:
+        return observation["action_mask"] != 0
+    return None

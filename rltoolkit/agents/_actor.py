@@ -1,0 +1,77 @@
+"""The one actor, which runs every agent's policy over a batch of env slots."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from rltoolkit.agents import _jax
+from rltoolkit.agents._model import Model, blank_step
+from rltoolkit.agents._protocol import Context
+from rltoolkit.environment_loop import Decision
+from rltoolkit.replay._rows import join_frames
+from rltoolkit.specs import FIRST, IDLE, Array, Step, Tree, zeros
+
+
+class Memory(NamedTuple):
+    """What the actor keeps on the device between steps."""
+
+    key_data: Array
+    carry: Tree  # [B, ...]
+    frames: tuple[Array, ...]  # earlier observations to stack, oldest first
+
+
+class Actor:
+    """Keeps each slot's carry and frames: it resets them at FIRST and holds them through IDLE.
+
+    Attributes:
+        policy: The agent's policy, on the device. Set it before acting.
+    """
+
+    def __init__(self, model: Model, ranks: np.ndarray, seed: int, evaluation: bool) -> None:
+        self.policy: Tree = None
+        self._model, self._evaluation = model, evaluation
+        self._num_envs = len(ranks)
+        self._ranks = jax.device_put(np.asarray(ranks, np.float32))
+        self.reseed(seed)
+        self.set_progress(0, 0.0)
+        step = blank_step(model.env_spec, self._num_envs)
+        self._act = jax.jit(self.act).lower(model.policy_shapes, self._memory, step, self._context).compile()
+
+    def reseed(self, seed: int) -> None:
+        """Forgets all memory and starts a new random stream."""
+        model, spec = self._model, self._model.env_spec
+        frames = (zeros(spec.observations, self._num_envs),) * (spec.frame_stack - 1)
+        self._memory = Memory(_jax.key_data(seed), zeros(model.row_format.carry, self._num_envs), frames)
+
+    def set_progress(self, env_steps: int, progress: float) -> None:
+        # NumPy values are copied to the device on every call that uses them, so put them there once.
+        self._context = Context(*jax.device_put([np.float32(env_steps), np.float32(progress)]), self._ranks)
+
+    def decide(self, step: Step) -> Decision:
+        outputs, self._memory = self._act(self.policy, self._memory, step, self._context)
+        action, extras, carry = [_to_host(output) for output in outputs]
+        return Decision(self._model.codec.decode(action), action, extras, carry)
+
+    def act(self, policy: Tree, memory: Memory, step: Step, context: Context) -> tuple[Any, Memory]:
+        """The pure function behind `decide`."""
+        agent, networks = self._model.agent, self._model.networks
+        first, idle = step.step_type == FIRST, step.step_type == IDLE
+        carry = _jax.where(first, agent.initial_carry(networks, self._num_envs), memory.carry)
+        frames = memory.frames
+        if frames:
+            stack = (*_jax.where(first, jax.tree.map(jnp.zeros_like, frames), frames), step.observation)
+            frames = _jax.where(idle, frames, stack[1:])
+            step = step._replace(observation=join_frames(list(stack), step.observation.ndim - 1, jnp))
+        next_key, key = jax.random.split(_jax.wrap_key(memory.key_data))
+        action, next_carry, extras = agent.act(networks, policy, carry, step, key, context, evaluation=self._evaluation)
+        return (action, extras, carry), Memory(
+            jax.random.key_data(next_key), _jax.where(idle, carry, next_carry), frames
+        )
+
+
+def _to_host(arrays: Tree) -> Tree:
+    if type(arrays) is tuple and not arrays:
+        return arrays
+    return np.asarray(arrays) if hasattr(arrays, "dtype") else jax.tree.map(np.asarray, arrays)

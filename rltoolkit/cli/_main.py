@@ -1,0 +1,31 @@
+"""Dispatches the subcommands of `rltoolkit`."""
+
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import rltoolkit
+from rltoolkit._errors import InputError, suggest
+from rltoolkit.cli._exit import exit_codes
+
+# Each command is the `command(argv)` of a module of this package, which is imported only when it is used.
+_COMMANDS = {
+    "train": ("_train", "Train an agent: rltoolkit train NAME [FLAGS]"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default this process's."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    with exit_codes():
+        if name in ("-h", "--help"):
+            lines = [f"  {command:<10} {summary}" for command, (_, summary) in _COMMANDS.items()]
+            print("\n".join(["usage: rltoolkit COMMAND [--help]", "", *lines]))
+        elif name == "--version":
+            print(rltoolkit.__version__)
+        elif name in _COMMANDS:
+            sys.path.append(os.getcwd())  # so that `module:Id` finds a module in the current folder
+            importlib.import_module(f"{__package__}.{_COMMANDS[name][0]}").command(arguments)
+        else:
+            raise InputError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")

@@ -1,0 +1,136 @@
+"""The one loop that joins a batch of envs, an actor and an adder."""
+
+import collections
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+import tree
+
+from rltoolkit._arrays import conform_tree
+from rltoolkit._errors import InputError
+from rltoolkit.adders import Adder
+from rltoolkit.environments import BatchedEnvironment, to_batched
+from rltoolkit.specs import FIRST, LAST, MID, Step, Tree, zeros
+
+__all__ = ["EnvironmentLoop", "Episode"]
+
+_IS_ENV_STEP = np.array([0, 1, 1, 0])  # by step type: a reset or an idle slot is no step
+
+
+class Episode(NamedTuple):
+    """A finished episode. The return is the plain sum of the env's own rewards."""
+
+    slot: int
+    episode_return: float
+    length: int
+
+
+class Decision(NamedTuple):
+    """What an actor chose for a batch of envs."""
+
+    env_action: Tree  # in the env's own space
+    action: Tree  # as replay stores it
+    extras: Tree = ()
+    carry: Tree = ()  # from before this action
+
+
+@runtime_checkable
+class BatchedActor(Protocol):
+    def decide(self, step: Step) -> Decision: ...
+
+
+class EnvironmentLoop:
+    """Steps an environment with a policy.
+
+    Args:
+        environment: A dm_env, a Gymnasium env or vector env, or a `BatchedEnvironment`.
+        policy: For a single env, any `policy(observation) -> action`. Its `reset()`, if it has one, is called
+            as each episode starts.
+        adder: Gets every timestep.
+        seed: For the first reset of a Gymnasium env.
+
+    Attributes:
+        steps: Env steps so far, over all slots.
+    """
+
+    def __init__(
+        self,
+        environment: Any,
+        policy: BatchedActor | Callable[[Tree], Tree],
+        adder: Adder | None = None,
+        seed: int | None = None,
+    ) -> None:
+        self.steps = 0
+        self._environment = to_batched(environment, seed)
+        self._actor = policy if isinstance(policy, BatchedActor) else _SingleActor(policy, self._environment)
+        self._adder = adder
+        self._step: Step | None = None
+        self._returns = np.zeros(self._environment.num_envs)
+        self._lengths = np.zeros(self._environment.num_envs, np.int64)
+        self._seconds: dict[str, float] = collections.defaultdict(float)
+
+    def run(self, *, num_steps: int | None = None, num_episodes: int | None = None) -> list[Episode]:
+        """Goes on until either count is reached, and returns the episodes that ended meanwhile."""
+        if num_steps is None and num_episodes is None:
+            raise InputError("EnvironmentLoop.run would never end. Give it num_steps or num_episodes.")
+        last_step = np.inf if num_steps is None else self.steps + num_steps
+        episodes: list[Episode] = []
+        while self.steps < last_step and (num_episodes is None or len(episodes) < num_episodes):
+            episodes += self.step()
+        if self._adder:
+            self._adder.flush()
+        return episodes
+
+    def step(self) -> list[Episode]:
+        """Steps every slot once, and returns the episodes that ended."""
+        if self._step is None:
+            self._step = self._environment.reset()
+            if self._adder:
+                self._adder.add_first(self._step)
+        started = time.perf_counter()
+        decision = self._actor.decide(self._step)
+        decided = time.perf_counter()
+        self._step = step = self._environment.step(decision.env_action)
+        stepped = time.perf_counter()
+        if self._adder:
+            self._adder.add(decision.action, step, decision.extras, decision.carry)
+        self._seconds["policy"] += decided - started
+        self._seconds["env"] += stepped - decided
+        self._seconds["adder"] += time.perf_counter() - stepped
+
+        step_types = step.step_type.tobytes()
+        self.steps += step_types.count(MID) + step_types.count(LAST)
+        self._returns += step.reward
+        self._lengths += _IS_ENV_STEP.take(step.step_type)
+        if LAST not in step_types:
+            return []
+        ended = np.flatnonzero(step.step_type == LAST)
+        episodes = list(map(Episode, ended.tolist(), self._returns[ended].tolist(), self._lengths[ended].tolist()))
+        self._returns[ended], self._lengths[ended] = 0, 0
+        return episodes
+
+    def _take_seconds(self) -> dict[str, float]:
+        """Where the time went since the last call."""
+        seconds, self._seconds = self._seconds, collections.defaultdict(float)
+        return seconds
+
+
+class _SingleActor:
+    """Lets a plain function of one observation drive a batch of one."""
+
+    def __init__(self, policy: Callable[[Tree], Tree], environment: BatchedEnvironment) -> None:
+        if environment.num_envs != 1:
+            raise InputError(f"A policy of one observation drives one env, but there are {environment.num_envs}.")
+        self._policy, self._specs = policy, environment.spec.actions
+
+    def decide(self, step: Step) -> Decision:
+        if step.step_type[0] == FIRST and hasattr(self._policy, "reset"):
+            self._policy.reset()
+        if step.step_type[0] in (FIRST, MID):
+            chosen = self._policy(tree.map_structure(lambda leaf: leaf[0], step.observation))
+            action = tree.map_structure(lambda leaf: leaf[None], conform_tree(self._specs, chosen, (), "The action"))
+        else:
+            action = zeros(self._specs, 1)
+        return Decision(tree.map_structure(np.copy, action), action)

@@ -1,0 +1,55 @@
+"""Atari through ale-py's vector env, under the sticky-action protocol of Machado et al. (2018)."""
+
+import dataclasses
+import os
+from typing import Any
+
+import ale_py
+import numpy as np
+from ale_py import roms
+from ale_py.vector_env import AtariVectorEnv
+
+from rltoolkit.environments._vector import VectorBatch
+from rltoolkit.specs import ArraySpec, Step, Tree
+
+
+def games() -> dict[str, str]:
+    """Maps each game's name, such as `MsPacman`, to its ROM."""
+    return {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+
+
+class Atari(VectorBatch):
+    """Emits one 84×84 grey frame a step, of which agents see the latest four, and the game's raw rewards.
+
+    With `life_loss_ends_return`, a lost life has discount 0 but the episode goes on. The agent then learns
+    from single lives, and the reported return is still the whole game's.
+    """
+
+    def __init__(self, game: str, num_envs: int, seed: int, life_loss_ends_return: bool = False) -> None:
+        ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
+        env = AtariVectorEnv(
+            games()[game],
+            num_envs,
+            num_threads=min(num_envs, os.cpu_count() or 1),
+            repeat_action_probability=0.25,
+            noop_max=0,
+            use_fire_reset=False,
+            reward_clipping=False,
+            stack_num=1,
+        )
+        super().__init__(env, seed)
+        frame = ArraySpec((84, 84), np.uint8, 0, 255)
+        self.spec = dataclasses.replace(self.spec, observations=frame, frame_stack=4)
+        self._life_loss_ends_return = life_loss_ends_return
+        self._lives = np.zeros(num_envs, int)
+
+    def reset(self) -> Step:
+        self._lives[:] = 0
+        return super().reset()
+
+    def _observe(self, observation: np.ndarray) -> Tree:
+        return observation[:, 0].copy()
+
+    def _discount(self, terminated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        lost, self._lives = info["lives"] < self._lives, info["lives"].copy()
+        return super()._discount(terminated | (lost & self._life_loss_ends_return), info)

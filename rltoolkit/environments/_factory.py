@@ -1,0 +1,126 @@
+"""Calls a user's environment factory, and checks and batches what it returns."""
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import dm_env
+import gymnasium
+
+from rltoolkit._errors import InputError
+from rltoolkit.environments._batched import BatchedEnvironment
+from rltoolkit.environments._serial import SerialBatch
+from rltoolkit.environments._vector import VectorBatch
+
+Factory = Callable[..., Any]
+
+_BATCHED = (BatchedEnvironment, gymnasium.vector.VectorEnv)
+_ENVIRONMENTS = (*_BATCHED, gymnasium.Env, dm_env.Environment)
+
+
+def to_batched(env: Any, seed: int | None = None) -> BatchedEnvironment:
+    """Converts a dm_env, a Gymnasium env or a Gymnasium vector env. `seed` goes to Gymnasium's first reset."""
+    if isinstance(env, BatchedEnvironment):
+        return env
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return VectorBatch(env, seed)
+    if isinstance(env, _ENVIRONMENTS):
+        return SerialBatch([env], [seed])
+    raise InputError(f"Expected a Gymnasium env, a Gymnasium vector env or a dm_env, but got {env!r}.")
+
+
+def make_batch(
+    factory: Factory, seeds: Sequence[int], first_index: int = 0, evaluation: bool = False, pause: float = 0
+) -> BatchedEnvironment:
+    """One env for each seed, made `pause` seconds apart, or the one vector env that the factory returns."""
+    envs: list[Any] = []
+    with contextlib.ExitStack() as on_error:
+        for index, seed in enumerate(seeds):
+            time.sleep(pause if index else 0)
+            envs.append(_call(factory, seed, first_index + index, evaluation, len(seeds)))
+            on_error.callback(envs[-1].close)
+            if isinstance(envs[0], _BATCHED):
+                break
+        _refuse_shared(factory, envs)
+        batch = to_batched(envs[0], seeds[0]) if isinstance(envs[0], _BATCHED) else SerialBatch(envs, seeds)
+        on_error.pop_all()
+    return batch
+
+
+@contextlib.contextmanager
+def probe(factory: Factory, seeds: Sequence[int], first_index: int, pause: float) -> Iterator[BatchedEnvironment]:
+    """Calls the factory twice to see that it shares nothing, and lends the first result."""
+    with contextlib.ExitStack() as stack:
+        envs = []
+        for index in range(2):
+            time.sleep(pause * index)
+            envs.append(_call(factory, seeds[index], first_index + index, False, 1))
+            stack.callback(envs[-1].close)
+        _refuse_shared(factory, envs)
+        yield to_batched(envs[0], seeds[0])
+
+
+def describe(factory: Any) -> str:
+    """Names a factory so that its author can find it."""
+    code = getattr(factory, "__code__", None)
+    return f"{factory.__qualname__} ({code.co_filename}:{code.co_firstlineno})" if code else repr(factory)
+
+
+def declares(factory: Factory, name: str) -> bool:
+    """Whether the factory has a parameter of this name."""
+    return name in inspect.signature(factory).parameters
+
+
+def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs: int) -> Any:
+    offered = {"seed": seed, "env_index": env_index, "evaluation": evaluation, "num_envs": num_envs}
+    signature = inspect.signature(factory)
+    keywords = {
+        name: value
+        for name, value in offered.items()
+        if name in signature.parameters and signature.parameters[name].kind != inspect.Parameter.POSITIONAL_ONLY
+    }
+    positional = () if "seed" in keywords else (seed,)
+    try:
+        signature.bind(*positional, **keywords)
+    except TypeError:
+        raise InputError(
+            f"The environment factory {describe(factory)} has the parameters {signature}. It must take `seed`, "
+            "as in `lambda seed: make_env()`, and may take `env_index`, `evaluation` and `num_envs`."
+        ) from None
+    env = factory(*positional, **keywords)
+    if not isinstance(env, _ENVIRONMENTS):
+        raise InputError(
+            f"The environment factory {describe(factory)} returned {env!r}. It must return a gymnasium.Env, "
+            "a Gymnasium vector env or a dm_env.Environment."
+        )
+    return env
+
+
+def _refuse_shared(factory: Factory, envs: Sequence[Any]) -> None:
+    seen: set[int] = set()
+    for env in envs:
+        layers = _layers(env, {})
+        members = [id(member.unwrapped) for layer in layers.values() for member in _members(layer)]
+        if seen & layers.keys() or len(set(members)) < len(members):
+            raise InputError(
+                f"The environment factory {describe(factory)} gave out the same env twice, perhaps in new "
+                "wrappers. Slots that share an env corrupt each other's episodes. Build the env inside the "
+                "factory, as in `lambda seed: gymnasium.make(name)`."
+            )
+        seen |= layers.keys()
+
+
+def _members(env: Any) -> list[Any]:
+    return env.envs if isinstance(env, gymnasium.vector.SyncVectorEnv) else []
+
+
+def _layers(env: Any, found: dict[int, Any]) -> dict[int, Any]:
+    """The env and all the envs that it holds, by id. Wrappers name their inner env in many ways."""
+    found[id(env)] = env
+    for value in getattr(env, "__dict__", {}).values():
+        for inner in value if isinstance(value, list | tuple) else (value,):
+            if isinstance(inner, _ENVIRONMENTS) and id(inner) not in found:
+                _layers(inner, found)
+    return found

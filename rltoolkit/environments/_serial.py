@@ -1,0 +1,136 @@
+"""Batches single Gymnasium or dm_env environments by stepping them one after another."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dm_env
+import numpy as np
+import tree
+
+from rltoolkit._arrays import conform, flatten_like, named_leaves, unflatten
+from rltoolkit._errors import InputError, TimestepError
+from rltoolkit.environments._batched import BatchedEnvironment
+from rltoolkit.environments._spaces import environment_spec
+from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
+
+_Timestep = tuple[int, Any, Any, Any]  # step type, reward, discount, observation
+_FLOAT32 = np.dtype(np.float32)
+
+
+class _Gymnasium:
+    def __init__(self, env: Any, seed: int | None) -> None:
+        self.spec = environment_spec(env.observation_space, env.action_space)
+        self._env, self._seed = env, seed
+
+    def reset(self) -> _Timestep:
+        seed, self._seed = self._seed, None  # later episodes continue the stream
+        result = self._env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TimestepError("reset() must return (observation, info), as Gymnasium defines it.")
+        return FIRST, 0.0, 1.0, result[0]
+
+    def step(self, action: Any) -> _Timestep:
+        result = self._env.step(action)
+        if len(result) != 5:
+            raise TimestepError(
+                f"step() returned {len(result)} values. It must return (observation, reward, terminated, "
+                "truncated, info), as Gymnasium defines it."
+            )
+        observation, reward, terminated, truncated, _ = result
+        return LAST if terminated or truncated else MID, reward, 0.0 if terminated else 1.0, observation
+
+
+class _DmEnv:
+    def __init__(self, env: dm_env.Environment) -> None:
+        self.spec = environment_spec(env.observation_spec(), env.action_spec())
+        self._env = env
+
+    def reset(self) -> _Timestep:
+        return from_timestep(self._env.reset())
+
+    def step(self, action: Any) -> _Timestep:
+        return from_timestep(self._env.step(action))
+
+
+def from_timestep(timestep: dm_env.TimeStep) -> _Timestep:
+    """Fills in the reward and discount that dm_env leaves out of a FIRST timestep."""
+    if timestep.step_type == FIRST:
+        return FIRST, 0.0, 1.0, timestep.observation
+    return int(timestep.step_type), timestep.reward, timestep.discount, timestep.observation
+
+
+def scalars(values: Sequence[Any], name: str) -> np.ndarray:
+    """One reward or discount from each slot, as float32."""
+    for slot, value in enumerate(values):
+        if value is None:
+            raise TimestepError(
+                f"Env slot {slot} gave None as its {name} in mid-episode. The likely cause is a shared env, "
+                "which something else has reset. Make the factory build a new env on every call."
+            )
+        if type(value) is not float:
+            conform(value, (), _FLOAT32, f"The {name} of env slot {slot}")
+    return np.array(values, _FLOAT32)
+
+
+class SerialBatch(BatchedEnvironment):
+    """A slot spends the step after LAST on its reset, so no slot is ever IDLE."""
+
+    def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None]) -> None:
+        self._envs = list(envs)
+        self._slots = [
+            _DmEnv(env) if isinstance(env, dm_env.Environment) else _Gymnasium(env, seed)
+            for env, seed in zip(envs, seeds, strict=True)
+        ]
+        self.num_envs, self.spec = len(envs), self._slots[0].spec
+        for index, slot in enumerate(self._slots):
+            if slot.spec != self.spec:
+                raise InputError(
+                    f"Env {index} has {slot.spec}, but env 0 has {self.spec}. "
+                    "The factory must give every env the same spaces."
+                )
+        self._leaves = named_leaves("observation", self.spec.observations)
+        self._step_types = [LAST] * self.num_envs
+
+    def reset(self) -> Step:
+        self._step_types = [LAST] * self.num_envs
+        return self._advance([None] * self.num_envs)
+
+    def step(self, action: Tree) -> Step:
+        spec = self.spec.actions
+        if not isinstance(spec, ArraySpec):
+            by_slot = zip(*tree.flatten(action), strict=True)
+            return self._advance([tree.unflatten_as(spec, leaves) for leaves in by_slot])
+        if spec.discrete and not spec.shape:
+            return self._advance(action.tolist())
+        return self._advance([action[index, ...] for index in range(self.num_envs)])
+
+    def _advance(self, actions: Sequence[Any]) -> Step:
+        specs, step_types = self.spec.observations, self._step_types
+        buffers = [np.empty((self.num_envs, *spec.shape), spec.dtype) for spec in self._leaves.values()]
+        plain = isinstance(specs, ArraySpec)
+        rewards, discounts = [], []
+        for index, slot in enumerate(self._slots):
+            timestep = slot.reset() if step_types[index] == LAST else slot.step(actions[index])
+            step_types[index], reward, discount, seen = timestep
+            rewards.append(reward)
+            discounts.append(discount)
+            # Copy now: the env may rewrite its array, even from another instance.
+            if plain and type(seen) is np.ndarray and seen.shape == specs.shape and seen.dtype == specs.dtype:
+                buffers[0][index] = seen
+            else:
+                self._store(seen, buffers, index)
+        return Step(
+            np.array(step_types, np.int8),
+            scalars(rewards, "reward"),
+            scalars(discounts, "discount"),
+            unflatten(specs, buffers),
+        )
+
+    def _store(self, observation: Any, buffers: list[np.ndarray], index: int) -> None:
+        values = flatten_like(self.spec.observations, observation, f"The observation of env slot {index}")
+        for (name, spec), value, buffer in zip(self._leaves.items(), values, buffers, strict=True):
+            buffer[index] = conform(value, spec.shape, spec.dtype, f"The {name} of env slot {index}")
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

@@ -1,0 +1,59 @@
+"""Turns Gymnasium spaces and dm_env specs into `ArraySpec`s."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import dm_env.specs
+import numpy as np
+import tree
+from gymnasium import spaces
+
+from rltoolkit._errors import InputError
+from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
+
+
+def environment_spec(observations: Any, actions: Any) -> EnvironmentSpec:
+    """The spec of an env. Observations are narrowed to 32 bits; actions keep the env's own dtype."""
+    return EnvironmentSpec(
+        observations=tree.map_structure(_narrow, _convert(observations)),
+        actions=tree.map_structure(_as_action, _convert(actions)),
+    )
+
+
+def _convert(space: Any) -> Tree:
+    if isinstance(space, spaces.Dict | Mapping):
+        return {key: _convert(space[key]) for key in sorted(space.keys())}
+    if isinstance(space, spaces.Tuple | tuple | list):
+        return tuple(_convert(part) for part in space)
+    if isinstance(space, spaces.Box):
+        return ArraySpec(space.shape, space.dtype, space.low, space.high)
+    if isinstance(space, spaces.Discrete):
+        return ArraySpec((), space.dtype, space.start, space.start + space.n - 1, discrete=True)
+    if isinstance(space, spaces.MultiDiscrete):
+        return ArraySpec(space.shape, space.dtype, space.start, space.start + space.nvec - 1, discrete=True)
+    if isinstance(space, spaces.MultiBinary):
+        return ArraySpec(space.shape, space.dtype, 0, 1, discrete=True)
+    if isinstance(space, dm_env.specs.BoundedArray):
+        discrete = isinstance(space, dm_env.specs.DiscreteArray)
+        return ArraySpec(space.shape, space.dtype, space.minimum, space.maximum, discrete)
+    if isinstance(space, dm_env.specs.Array) and space.dtype.kind in "biuf":
+        return ArraySpec(space.shape, space.dtype)
+    raise InputError(
+        f"The space {space} has no fixed numeric shape. Wrap the env so that it uses Box, Discrete, "
+        "MultiDiscrete, MultiBinary, or a Dict or Tuple of them."
+    )
+
+
+def _narrow(spec: ArraySpec) -> ArraySpec:
+    if spec.dtype.itemsize < 8:
+        return spec
+    return dataclasses.replace(spec, dtype=np.float32 if spec.dtype.kind == "f" else np.int32)
+
+
+def _as_action(spec: ArraySpec) -> ArraySpec:
+    if spec.dtype.kind == "f" or spec.discrete:
+        return spec
+    if not np.all(spec.maximum - spec.minimum < 2**16):
+        raise InputError(f"The integer action {spec} has too many values to choose among. Give it bounds.")
+    return dataclasses.replace(spec, discrete=True)

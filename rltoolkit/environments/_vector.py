@@ -1,0 +1,93 @@
+"""Adapts a Gymnasium vector env, under any of its three autoreset modes."""
+
+from typing import Any
+
+import numpy as np
+import tree
+from gymnasium.vector import AutoresetMode
+
+from rltoolkit._arrays import conform, conform_tree
+from rltoolkit._errors import InputError
+from rltoolkit.environments._batched import BatchedEnvironment
+from rltoolkit.environments._spaces import environment_spec
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, Step, Tree
+
+
+class VectorBatch(BatchedEnvironment):
+    """Gives every mode the same sequence of timesteps in each slot.
+
+    Under next-step autoreset the env's own steps already are that sequence. The other modes have a new
+    episode ready at once, and it needs an action before the env can step again. So the FIRST observations get
+    a step of their own, in which the other slots are IDLE and their actions wait.
+    """
+
+    def __init__(self, env: Any, seed: int | None) -> None:
+        if "autoreset_mode" not in env.metadata:
+            raise InputError(
+                f"{env} does not say when it resets, so its episode ends cannot be read. "
+                'Set its metadata["autoreset_mode"] to a gymnasium.vector.AutoresetMode.'
+            )
+        self.num_envs = env.num_envs
+        self.spec = environment_spec(env.single_observation_space, env.single_action_space)
+        self._env, self._seed = env, seed
+        self._mode = AutoresetMode(env.metadata["autoreset_mode"])
+        self._ended = np.zeros(self.num_envs, bool)
+        self._first_observation: Tree = None  # of the slots that ended, until it is reported
+        self._waiting_action: Tree = None
+
+    def reset(self) -> Step:
+        seed, self._seed = self._seed, None
+        observation, _ = self._env.reset(seed=seed)
+        self._ended = np.zeros(self.num_envs, bool)
+        self._first_observation = self._waiting_action = None
+        return self._start(np.ones(self.num_envs, bool), self._observe(observation))
+
+    def step(self, action: Tree) -> Step:
+        if self._first_observation is not None:
+            observation, self._first_observation = self._first_observation, None
+            self._waiting_action = tree.map_structure(np.array, action)
+            return self._start(self._ended, observation)
+        if self._waiting_action is not None:
+            for waiting, new in zip(tree.flatten(self._waiting_action), tree.flatten(action), strict=True):
+                waiting[self._ended] = new[self._ended]
+            action, self._waiting_action = self._waiting_action, None
+
+        observation, reward, terminated, truncated, info = self._env.step(action)
+        restarted, self._ended = self._ended, np.logical_or(terminated, truncated)
+        step = Step(
+            np.where(self._ended, LAST, MID).astype(np.int8),
+            conform(reward, (self.num_envs,), np.dtype(np.float32), "The vector env's reward").copy(),
+            self._discount(terminated, info),
+            self._observe(observation),
+        )
+        if self._mode is AutoresetMode.NEXT_STEP:
+            step.step_type[restarted], step.reward[restarted], step.discount[restarted] = FIRST, 0, 1
+            self._ended &= ~restarted
+        elif self._ended.any():
+            self._first_observation = self._restart(step.observation, info)
+        return step
+
+    def _observe(self, observation: Any) -> Tree:
+        return conform_tree(self.spec.observations, observation, (self.num_envs,), "The observation")
+
+    def _discount(self, terminated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
+        return np.logical_not(terminated).astype(np.float32)
+
+    def _start(self, slots: np.ndarray, observation: Tree) -> Step:
+        step_type = np.where(slots, FIRST, IDLE).astype(np.int8)
+        return Step(step_type, np.zeros(len(slots), np.float32), np.ones(len(slots), np.float32), observation)
+
+    def _restart(self, observation: Tree, info: dict[str, Any]) -> Tree:
+        """Returns the new episodes' observations, and leaves the final ones in `observation`."""
+        if self._mode is AutoresetMode.DISABLED:
+            return self._observe(self._env.reset(options={"reset_mask": self._ended.copy()})[0])
+        first = tree.map_structure(np.copy, observation)
+        for slot in np.flatnonzero(self._ended):
+            label = f"The final observation of env slot {slot}"
+            final = conform_tree(self.spec.observations, info["final_obs"][slot], (), label)
+            for batch, value in zip(tree.flatten(observation), tree.flatten(final), strict=True):
+                batch[slot] = value
+        return first
+
+    def close(self) -> None:
+        self._env.close()

@@ -1,0 +1,92 @@
+"""The coordinator's side of the run folder: it restores a run, and saves checkpoints and metrics."""
+
+import concurrent.futures
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from rltoolkit.experiments import _checkpoints, _files, _run_folder
+from rltoolkit.experiments._checkpoints import BEST, LATEST, Arrays
+from rltoolkit.experiments._ledger import Counters
+from rltoolkit.experiments._messages import LearnerCounts, LearnerSnapshot
+from rltoolkit.experiments._plan import Plan
+from rltoolkit.monitoring._writers import JsonLines
+from rltoolkit.replay._rows import Chunk
+
+
+class Archive:
+    """Checkpoints are written in a thread of their own, so that nothing waits for the disk."""
+
+    def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
+        self._plan, workdir = plan, plan.workdir
+        self._restored = _checkpoints.newest(workdir, notify)
+        self.counters = Counters(**self._restored.counters) if self._restored else Counters()
+        if self._restored:
+            notify(f"Resuming from step {self.counters.actor_steps:,}.")
+        elif (workdir / _run_folder.CONFIG).exists():
+            notify("The earlier run in this folder ended before its first checkpoint, so this one starts afresh.")
+        best = _checkpoints.folders(workdir, BEST) and self._read_best(notify)
+        self._best_return = best.counters["eval_return_mean"] if best else None
+
+        (workdir / _run_folder.SUMMARY).unlink(missing_ok=True)  # it no longer tells how the run ended
+        _files.write_json(workdir / _run_folder.CONFIG, plan.record)
+        with _files.explained(workdir / _run_folder.METRICS):
+            # Lines after the checkpoint describe steps that will be taken again.
+            self._metrics = JsonLines(workdir / _run_folder.METRICS, self.counters.metrics_bytes, _files.opener)
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
+        self._saves: list[concurrent.futures.Future[None]] = []
+
+    def _read_best(self, notify: Callable[[str], None]) -> _checkpoints.Checkpoint | None:
+        try:
+            return _checkpoints.newest(self._plan.workdir, notify, BEST)
+        except ValueError:  # the next evaluation replaces it
+            return None
+
+    def restore_learner(self) -> LearnerSnapshot | None:
+        if not self._restored:
+            return None
+        counts = LearnerCounts(*[self._restored.counters[name] for name in LearnerCounts._fields])
+        return LearnerSnapshot(counts, self._restored.read("learner"), {})
+
+    def restore_replay(self, index: int) -> Chunk | None:
+        part = _checkpoints.replay_part(index)
+        if not (self._restored and self._plan.saves_replay and part in self._restored.checksums):
+            return None
+        return _checkpoints.arrays_to_chunk(self._restored.read(part), self._plan.schema)
+
+    def write_metrics(self, line: dict[str, Any] | None) -> None:
+        if line:
+            with _files.explained(self._plan.workdir / _run_folder.METRICS):
+                self.counters.metrics_bytes = self._metrics.write(line)
+
+    def write_summary(self, summary: dict[str, Any]) -> None:
+        _files.write_json(self._plan.workdir / _run_folder.SUMMARY, summary)
+
+    def save(self, counters: Counters, learner: LearnerSnapshot, replay: Iterator[Chunk]) -> None:
+        """Starts a checkpoint."""
+        replay_parts = (
+            (_checkpoints.replay_part(index), _checkpoints.chunk_to_arrays(chunk)) for index, chunk in enumerate(replay)
+        )
+        parts = itertools.chain([("learner", learner.state), ("policy", learner.policy)], replay_parts)
+        values = dataclasses.asdict(counters) | learner.counts._asdict()
+        self._submit(LATEST, values, parts, self._plan.settings.keep_checkpoints)
+
+    def offer_best(self, line: dict[str, Any], policy: Arrays) -> None:
+        """Keeps the policy if no evaluation has scored higher."""
+        if self._best_return is None or line["eval_return_mean"] >= self._best_return:
+            self._best_return = line["eval_return_mean"]
+            self._submit(BEST, line, [("policy", policy)], 1)
+
+    def is_saving(self) -> bool:
+        """Raises the error of a save that failed."""
+        while self._saves and self._saves[0].done():
+            self._saves.pop(0).result()
+        return bool(self._saves)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._metrics.close()
+
+    def _submit(self, kind: str, counters: dict[str, Any], parts: Any, keep: int) -> None:
+        self._saves.append(self._thread.submit(_checkpoints.save, self._plan.workdir, kind, counters, parts, keep))

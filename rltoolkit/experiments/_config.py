@@ -1,0 +1,73 @@
+"""The description of an experiment."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, Literal
+
+from rltoolkit._errors import InputError
+from rltoolkit._fields import Checked, param
+from rltoolkit.agents import Agent
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Checked):
+    """The part of a config that is plain data. Each field is also a flag."""
+
+    max_num_actor_steps: int = param(100_000, "Env steps in total, over all actors.", low=1)
+    seed: int = param(0, "Every random stream of the run derives from it.", low=0)
+    num_envs: int | None = param(None, "Envs in each actor. None: one, or the size of a vector env.", low=1)
+    replay: Literal["embedded", "reverb"] | None = param(
+        None, "The replay back end. None: embedded in one process, Reverb when distributed."
+    )
+    eval_every: int = param(0, "Env steps between evaluations. 0: at the end only.", low=0)
+    eval_episodes: int = param(10, "Episodes in each evaluation.", low=0)
+    eval_max_steps: int = param(100_000, "An evaluation episode is cut off after this many steps.", low=1)
+    checkpoint_every: float = param(300.0, "Seconds between checkpoints.", above=0)
+    checkpoint_replay: bool = param(True, "Save replay too. Without it, a resumed run refills replay first.")
+    keep_checkpoints: int = param(3, "How many of the latest checkpoints to keep.", low=1)
+    stall_timeout: float = param(120.0, "Seconds after which a node's step counts as a hang.", above=0)
+    startup_timeout: float = param(600.0, "Seconds that starting a node, or a compile, may take.", above=0)
+    max_restarts: int = param(3, "Restarts allowed for each node in an hour.", low=0)
+    env_start_interval: float = param(0.0, "Seconds between making one env and the next, over all nodes.", low=0)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ExperimentConfig(Settings):
+    """An agent, an environment and a budget. The same config runs in every topology.
+
+    Attributes:
+        agent: Such as `dqn.DQN(batch_size=64)`.
+        environment_factory: Takes `seed`, and returns a new dm_env, Gymnasium env or Gymnasium vector env on
+            every call. If it declares them it is also given `env_index`, which is unique in the run,
+            `evaluation`, and `num_envs`, the size that a vector env should have.
+        workdir: The run folder. If it holds a run, that run is resumed. None: a new folder under `runs/`.
+        network_factory: Takes the agent's `EnvironmentSpec`, and returns a `networks.Torso` or the agent's own
+            `Networks`. None: the spec picks the networks.
+    """
+
+    agent: Agent
+    environment_factory: Callable[..., Any]
+    workdir: str | os.PathLike[str] | None = None
+    network_factory: Callable[..., Any] | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.agent, type):
+            raise InputError(f"agent must be an instance: write {self.agent.__name__}(), with the parentheses.")
+        if not (isinstance(self.agent, Agent) and dataclasses.is_dataclass(self.agent)):
+            missing = [name for name in vars(Agent) if name[0] != "_" and not hasattr(self.agent, name)]
+            lack = f"lacks the methods {', '.join(missing)}" if missing else "is not a dataclass"
+            raise InputError(f"agent must be an agent such as dqn.DQN(), but {self.agent!r} {lack}.")
+        if not callable(self.environment_factory):
+            raise InputError(
+                f"environment_factory must be a function that makes a new env, such as "
+                f"`lambda seed: gymnasium.make(name)`, but it is {self.environment_factory!r}."
+            )
+        if not (self.network_factory is None or callable(self.network_factory)):
+            raise InputError(f"network_factory must be a function of the spec, but it is {self.network_factory!r}.")
+        if not isinstance(self.workdir, str | os.PathLike | None) or self.workdir == "":
+            raise InputError(f"workdir must be a path, but it is {self.workdir!r}.")
+
+    def _settings(self) -> Settings:
+        return Settings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)})

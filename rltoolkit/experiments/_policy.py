@@ -1,0 +1,100 @@
+"""Loads a saved policy. Nothing in a run folder is ever run as code."""
+
+import os
+import pathlib
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+import tree
+
+from rltoolkit._arrays import conform_tree
+from rltoolkit._errors import InputError
+from rltoolkit.agents import Agent, _jax, _registry
+from rltoolkit.agents._actor import Actor
+from rltoolkit.agents._model import Model, NetworkFactory
+from rltoolkit.experiments import _checkpoints, _record, _run_folder
+from rltoolkit.specs import FIRST, MID, EnvironmentSpec, Step, Tree
+
+
+class Policy:
+    """Acts in one env as the evaluator does: `policy(observation) -> action`, in the env's own spaces."""
+
+    def __init__(self, model: Model, parameters: Tree, env_steps: int, progress: float, seed: int) -> None:
+        self._model, self._parameters, self._progress = model, parameters, (env_steps, progress)
+        self._actor = self._batched(1, seed)
+        self._step_type = FIRST
+
+    @property
+    def spec(self) -> EnvironmentSpec:
+        """The spec of the env that it was trained on."""
+        return self._model.env_spec
+
+    def __call__(self, observation: Tree) -> Tree:
+        single = conform_tree(self.spec.observations, observation, (), "The observation")
+        batch = tree.map_structure(lambda leaf: leaf[None], single)
+        step = Step(np.array([self._step_type], np.int8), np.zeros(1, np.float32), np.ones(1, np.float32), batch)
+        self._step_type = MID
+        return tree.map_structure(lambda leaf: leaf[0], self._actor.decide(step).env_action)
+
+    def reset(self) -> None:
+        """Forgets the episode so far. Call it whenever the env is reset."""
+        self._step_type = FIRST
+
+    def _batched(self, num_envs: int, seed: int) -> Actor:
+        actor = Actor(self._model, np.zeros(num_envs), seed, evaluation=True)
+        actor.policy = self._parameters
+        actor.set_progress(*self._progress)
+        return actor
+
+
+def load_policy(
+    workdir: str | os.PathLike[str],
+    *,
+    checkpoint: Literal["last", "best"] = "last",
+    agent: Agent | None = None,
+    network_factory: NetworkFactory | None = None,
+    seed: int = 0,
+) -> Policy:
+    """The policy of a run.
+
+    Args:
+        workdir: The run folder.
+        checkpoint: The latest policy, or the one that scored highest in an evaluation.
+        agent: The run's agent, if it is not a built-in one.
+        network_factory: The run's network factory, if it had one.
+        seed: For a policy that acts at random in evaluation.
+    """
+    folder = pathlib.Path(workdir).expanduser()
+    record = _run_folder.read_record(folder)
+    if checkpoint not in ("last", "best"):
+        raise InputError(f"checkpoint must be 'last' or 'best', but it is {checkpoint!r}.")
+    kind = _checkpoints.BEST if checkpoint == "best" else _checkpoints.LATEST
+    saved = _checkpoints.newest(folder, warnings.warn, kind, only="policy")
+    if saved is None:
+        lack = "no evaluation has finished" if checkpoint == "best" else "it ended before its first checkpoint"
+        raise InputError(f"The run in {folder} has no {checkpoint} policy: {lack}.")
+    if record["custom_networks"] and network_factory is None:
+        raise InputError(
+            f"The run in {folder} has networks of its own, and a run folder holds no code. "
+            "Pass the same function: load_policy(workdir, network_factory=...)."
+        )
+    model = Model(agent or _rebuild_agent(record), _record.environment_spec(record), network_factory)
+    arrays = saved.read("policy")
+    shapes = [
+        {name: list(a.shape) for name, a in each.items()} for each in (arrays, _jax.named_arrays(model.policy_shapes))
+    ]
+    if mismatches := _record.differences(*shapes):
+        raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
+    steps = saved.counters["actor_steps"]
+    parameters = _jax.from_named_arrays(model.policy_shapes, arrays)
+    return Policy(model, parameters, steps, min(1.0, steps / record["max_num_actor_steps"]), seed)
+
+
+def _rebuild_agent(record: dict[str, Any]) -> Agent:
+    if record["agent_name"].startswith("custom:"):
+        raise InputError(
+            f"The run's agent, {record['agent_name'].removeprefix('custom:')}, is not built in, and a run folder "
+            "holds no code. Pass the same agent: load_policy(workdir, agent=...)."
+        )
+    return _registry.agent_class(record["agent_name"])(**record["agent"])

@@ -1,0 +1,108 @@
+"""Everything that is checked before launch. It ends in a `Plan`."""
+
+import contextlib
+import dataclasses
+import importlib.util
+import math
+import pathlib
+import time
+from collections.abc import Iterator
+
+from rltoolkit._errors import InputError
+from rltoolkit.agents import _registry
+from rltoolkit.agents._model import Model
+from rltoolkit.environments import _factory
+from rltoolkit.experiments import _checkpoints, _record, _resources, _run_folder
+from rltoolkit.experiments._config import ExperimentConfig
+from rltoolkit.experiments._plan import LOCAL, Plan, seeds
+from rltoolkit.replay import Queue, Unrolls
+from rltoolkit.specs import EnvironmentSpec
+
+
+def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1) -> Plan:
+    """Touches no file."""
+    if not isinstance(config, ExperimentConfig):
+        raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
+    if type(num_actors) is not int or num_actors < 1:
+        raise InputError(f"num_actors must be a whole number of at least 1, but it is {num_actors!r}.")
+    replay = _choose_replay(config, launcher)
+    spec, num_envs, footprint = _probe(config, num_actors)
+    model = Model(config.agent, spec, config.network_factory)
+    plan = Plan(
+        settings=config._settings(),
+        workdir=_workdir(config),
+        launcher=launcher,
+        replay=replay,
+        num_actors=num_actors,
+        num_envs=num_envs,
+        spec=spec,
+        table=model.table,
+        schema=model.row_format.schema,
+        record=_record.describe(config, model),
+    )
+    _check_sizes(plan)
+    _resources.check(plan, footprint)
+    return plan
+
+
+@contextlib.contextmanager
+def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
+    """Locks the run folder, and empties it or checks that its run can be resumed."""
+    with _run_folder.lock(plan.workdir):
+        if _run_folder.holds_run(plan.workdir):
+            old = _run_folder.read_record(plan.workdir)
+            if overwrite:
+                _run_folder.erase(plan.workdir)
+            elif _checkpoints.folders(plan.workdir):
+                changes = _record.check_resume(old, plan.record, config.agent, plan.saves_replay)
+                plan = dataclasses.replace(plan, notices=tuple(f"Changed {change}" for change in changes))
+        yield plan
+
+
+def _workdir(config: ExperimentConfig) -> pathlib.Path:
+    name = _registry.name_of(config.agent).rpartition(":")[2]
+    fresh = f"runs/{name}_{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**6:06d}"
+    return pathlib.Path(config.workdir or fresh).expanduser().absolute()
+
+
+def _choose_replay(config: ExperimentConfig, launcher: str) -> str:
+    installed = importlib.util.find_spec("reverb") is not None
+    if config.replay == "reverb" and not installed:
+        raise InputError("Reverb is not installed: it needs Python 3.10 on Linux x86-64. Use --replay=embedded.")
+    return config.replay or ("reverb" if installed and launcher != LOCAL else "embedded")
+
+
+def _probe(config: ExperimentConfig, num_actors: int) -> tuple[EnvironmentSpec, int, _resources.Footprint]:
+    """The envs' spec, their number in each actor, and what each costs."""
+    factory, before = config.environment_factory, _resources.current_footprint()
+    unused_index = (num_actors + 1) * (config.num_envs or 1)
+    with _factory.probe(factory, seeds(config.seed, "probe", 0, 2), unused_index, config.env_start_interval) as env:
+        spec, size = env.spec, env.num_envs
+        costs = zip(before, _resources.current_footprint(), strict=True)
+        footprint = _resources.Footprint(*[max(0, math.ceil((new - old) / (2 * size))) for old, new in costs])
+    time.sleep(config.env_start_interval)
+    if _factory.declares(factory, "num_envs") or size == 1:
+        return spec, config.num_envs or size, footprint
+    if config.num_envs not in (None, size):
+        raise InputError(
+            f"num_envs is {config.num_envs}, but the factory makes a vector env of {size}. "
+            "Leave num_envs unset, or let the factory take a `num_envs` parameter."
+        )
+    return spec, size, footprint
+
+
+def _check_sizes(plan: Plan) -> None:
+    table = plan.table
+    if isinstance(table.sampler, Queue):
+        if not isinstance(table.windows, Unrolls):
+            raise InputError("An agent that learns from a Queue must cut its windows as Unrolls.")
+        if table.sampler.max_lag == 0 and plan.batch_size % plan.num_envs:
+            raise InputError(
+                f"A synchronous batch of {plan.batch_size} unrolls cannot be made by actors of {plan.num_envs} envs. "
+                "Make batch_size a multiple of num_envs."
+            )
+    elif plan.batch_size > table.capacity:
+        raise InputError(
+            f"A batch of {plan.batch_size:,} is larger than replay, which holds {table.capacity:,}. "
+            "Lower batch_size or raise max_replay_size."
+        )

@@ -1,0 +1,108 @@
+"""The run folder: who may use it, what it holds, and how a run ended."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import pathlib
+import re
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from rltoolkit._errors import InputError
+from rltoolkit.experiments import _checkpoints, _files
+
+CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
+_OUR_LOGS = re.compile(r"(coordinator|replay|learner|evaluator|actor|native)(_\d+)?\.log")
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a run ended. `summary` holds all of summary.json; the other fields repeat its main entries."""
+
+    workdir: pathlib.Path
+    status: str
+    actor_steps: int
+    learner_steps: int
+    steps_per_second: float
+    eval_return_mean: float | None
+    policy_lag_max: int
+    actor_restarts: int
+    resumed_from_step: int
+    launcher: str
+    replay: str
+    summary: dict[str, Any] = dataclasses.field(repr=False)
+
+
+def read_result(workdir: pathlib.Path) -> Result:
+    summary = _files.read_versioned(workdir / SUMMARY)
+    repeated = {field.name: summary[field.name] for field in dataclasses.fields(Result)[1:-1]}
+    return Result(workdir=workdir, summary=summary, **repeated)
+
+
+def read_record(workdir: pathlib.Path) -> dict[str, Any]:
+    """The contents of config.json."""
+    try:
+        return _files.read_versioned(workdir / CONFIG)
+    except InputError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{workdir} is not a run folder: it has no {CONFIG}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{workdir / CONFIG} is not a run's config: {error}. Choose another folder.") from None
+
+
+def read_metrics(workdir: pathlib.Path) -> list[dict[str, Any]]:
+    """The complete lines of metrics.jsonl."""
+    lines = (workdir / METRICS).read_text("utf-8").split("\n")[:-1]
+    return [json.loads(line) for line in lines]
+
+
+def holds_run(workdir: pathlib.Path) -> bool:
+    """Refuses a folder in which something else has taken the names that a run uses."""
+    if (workdir / CONFIG).exists():
+        return True
+    taken = [name for name in (METRICS, SUMMARY) if (workdir / name).exists()]
+    if taken or _checkpoints.folders(workdir):
+        raise InputError(f"{workdir} holds {(taken or ['checkpoints'])[0]} but no {CONFIG}. Choose another workdir.")
+    return False
+
+
+@contextlib.contextmanager
+def lock(workdir: pathlib.Path) -> Iterator[None]:
+    """Makes the folder and keeps other runs out. The system frees the lock however this process ends."""
+    try:
+        _files.make_folder(workdir)
+        _files.make_folder(workdir / LOGS)
+        descriptor = _files.opener(str(workdir / ".lock"), os.O_RDWR | os.O_CREAT)
+    except OSError as error:
+        raise InputError(f"Cannot use {workdir} as the run folder: {error.strerror}. Choose another workdir.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            owner = os.read(descriptor, 32).decode()
+            raise InputError(
+                f"Another run (process {owner}) is using {workdir}. Wait for it, or choose another workdir."
+            ) from None
+        with _files.explained(workdir / ".lock"):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, str(os.getpid()).encode())
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
+    finally:
+        os.close(descriptor)
+
+
+def erase(workdir: pathlib.Path) -> None:
+    """Removes what a run wrote, and nothing else. The config goes last, so a crash leaves a run folder."""
+    read_record(workdir)
+    for folder in _checkpoints.folders(workdir) + _checkpoints.folders(workdir, _checkpoints.BEST):
+        shutil.rmtree(folder)
+    logs = [path for path in (workdir / LOGS).glob("*") if _OUR_LOGS.fullmatch(path.name)]
+    for path in [*logs, workdir / METRICS, workdir / SUMMARY, workdir / CONFIG]:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,94 @@
+"""A graph of nodes, described once for every launcher."""
+
+import dataclasses
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+
+class Status(enum.Enum):
+    WORKED = "worked"
+    WORKING = "working"  # on a task that the next step continues; one process runs no other node meanwhile
+    DONE = "done"
+
+
+@dataclasses.dataclass(frozen=True)
+class Waiting:
+    """The step could do nothing."""
+
+    reason: str  # completes "waits for ..."
+    pause: float = 0.02  # the most seconds to let pass before the next step
+
+
+class Node(Protocol):
+    """A plain class. Other nodes may call its public methods, from other threads, while it steps."""
+
+    def step(self) -> Status | Waiting:
+        """Does a bounded amount of work."""
+
+    def close(self) -> None:
+        """Frees what the node holds."""
+
+
+class Leader(Node, Protocol):
+    """The node whose end is the end of the run."""
+
+    def stop(self, status: str, error: str | None = None, save: bool = True) -> None:
+        """Asks it to end the run as `interrupted` or `failed`, and whether to save the other nodes' state."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Handle:
+    """Stands for a node among another node's arguments. A launcher replaces it with something to call."""
+
+    name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class NodeSpec:
+    """How to build one node.
+
+    Attributes:
+        name: Unique, such as `actor_0`.
+        group: What the node is one of, such as `actor`.
+        constructor: Called with `arguments` in the node's own process.
+        arguments: Any of them may be a `Handle`.
+        replaceable: It holds no state that others need, so it can be restarted alone.
+        environment: Variables for its process.
+    """
+
+    name: str
+    group: str
+    constructor: Callable[..., Node]
+    arguments: tuple[Any, ...]
+    replaceable: bool = False
+    environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+
+    @property
+    def peers(self) -> list[str]:
+        return [argument.name for argument in self.arguments if isinstance(argument, Handle)]
+
+    def build(self, connect: Callable[[str], Any]) -> Node:
+        return self.constructor(*[connect(a.name) if isinstance(a, Handle) else a for a in self.arguments])
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """How patient supervision is."""
+
+    stall_timeout: float  # seconds that a step may take
+    startup_timeout: float  # seconds that building a node, or a compile, may take
+    max_restarts: int  # for each node, in an hour
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """Nodes in an order in which they can be built. The first is the `Leader`."""
+
+    name: str
+    nodes: tuple[NodeSpec, ...]
+    limits: Limits
+
+    @property
+    def leader(self) -> str:
+        return self.nodes[0].name

@@ -1,0 +1,165 @@
+"""Runs one node of a distributed graph: steps it, serves its methods, and says how it is doing.
+
+Calls travel as bytes both ways, because Courier hangs on NumPy arguments and changes some results.
+"""
+
+import dataclasses
+import pickle
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+
+from rltoolkit._errors import InputError, RunError
+from rltoolkit.launch._graph import Limits, Node, NodeSpec, Status, Waiting
+from rltoolkit.launch._watchdog import is_compiling
+
+# Sends a request to one node and returns its reply. Raises TimeoutError if none comes in so many seconds.
+Send = Callable[[bytes, float], bytes]
+
+
+class NoAnswerError(RunError):
+    """Another node did not answer. That node, not the caller, is at fault."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Failure:
+    """Why a node cannot go on."""
+
+    text: str
+    bad_input: bool = False
+    retry: bool = True  # whether a restart could help
+
+
+@dataclasses.dataclass(frozen=True)
+class Health:
+    """A node's answer to its supervisor."""
+
+    started: bool
+    done: bool
+    seconds: float  # in the current step, or in start-up
+    patient: bool  # starting or compiling, so the start-up deadline applies
+    calling: str | None  # the node whose reply it waits for
+    waiting: str | None  # what its last step waited for
+    work: int  # steps that did something
+    failure: Failure | None
+
+
+def describe_exception(name: str, error: BaseException) -> str:
+    """Our own errors explain themselves. Any other needs its traceback."""
+    if isinstance(error, InputError | RunError):
+        return str(error)
+    return f"{name} raised an exception:\n{''.join(traceback.format_exception(error)).rstrip()}"
+
+
+def request(method: str, *arguments: Any) -> bytes:
+    return pickle.dumps((method, arguments), pickle.HIGHEST_PROTOCOL)
+
+
+class Proxy:
+    """Calls another node's methods. No call waits for ever."""
+
+    def __init__(self, name: str, send: Send, limits: Limits, host: "Host | None" = None) -> None:
+        self._name, self._send, self._limits, self._host = name, send, limits, host
+        self._reached = False
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *arguments: self._call(method, arguments)
+
+    def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
+        # Longer than the supervisor's patience, so that the node at fault is the one reported.
+        timeout = self._limits.stall_timeout + 5 if self._reached else self._limits.startup_timeout + 5
+        deadline, payload = time.monotonic() + timeout, request(method, *arguments)
+        host = self._host if self._host and self._host.on_own_thread() else None
+        kind, value = "starting", None
+        try:
+            if host:
+                host.calling = self._name
+            while kind == "starting":
+                if time.monotonic() >= deadline:
+                    raise TimeoutError
+                kind, value = pickle.loads(self._send(payload, deadline - time.monotonic()))
+        except TimeoutError:
+            raise NoAnswerError(f"{self._name} did not answer the call {method}() within {timeout:.0f} s.") from None
+        finally:
+            if host:
+                host.calling, host.since = None, time.monotonic()
+        self._reached = True
+        if kind == "error":
+            raise (InputError if value.bad_input else RunError)(value.text)
+        return value
+
+
+class Host:
+    """Outlives its node's success or failure, so that the supervisor can ask which it was."""
+
+    def __init__(self, spec: NodeSpec, limits: Limits, connect: Callable[[str], Send]) -> None:
+        self.calling: str | None = None
+        self.since = time.monotonic()
+        self.failure: Failure | None = None
+        self.node: Node | None = None
+        self._spec, self._limits, self._connect = spec, limits, connect
+        self._built = threading.Event()
+        self._thread = 0
+        self._status: Status | Waiting = Status.WORKED
+        self._work = 0
+
+    def run(self, should_stop: Callable[[], bool]) -> None:
+        """Builds the node and steps it until it is done, has failed, or is told to stop."""
+        self._thread, pause = threading.get_ident(), 0.0
+        try:
+            self.node = self._spec.build(lambda name: Proxy(name, self._connect(name), self._limits, self))
+            self._built.set()
+            while self._status is not Status.DONE and not should_stop():
+                self.since = time.monotonic()
+                self._status = self.node.step()
+                if isinstance(self._status, Waiting):
+                    pause = min(pause * 1.5 + 0.001, self._status.pause)
+                    time.sleep(pause)
+                else:
+                    self._work, pause = self._work + 1, 0.0
+        except BaseException as error:  # a simulator's sys.exit too
+            self.failure = self._failure(error)
+            print(self.failure.text, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self.node:
+            self.node.close()
+
+    def on_own_thread(self) -> bool:
+        return threading.get_ident() == self._thread
+
+    def serve(self, payload: bytes) -> bytes:
+        """Answers one request. `_health` and `_stack` are the host's own, and work during start-up."""
+        method, arguments = pickle.loads(payload)
+        reply: tuple[str, Any]
+        try:
+            if method in ("_health", "_stack"):
+                reply = "value", getattr(self, method)()
+            elif self._built.wait(0.5):
+                reply = "value", getattr(self.node, method)(*arguments)
+            else:
+                reply = "starting", None
+            return cloudpickle.dumps(reply)
+        except Exception as error:
+            return pickle.dumps(("error", self._failure(error)))
+
+    def _failure(self, error: BaseException) -> Failure:
+        # A simulator may crash by chance. Any other exception would come again, unless a peer caused it.
+        by_chance = self._spec.replaceable and not isinstance(error, InputError)
+        retry = by_chance or isinstance(error, NoAnswerError | TimeoutError)
+        return Failure(describe_exception(self._spec.name, error), isinstance(error, InputError), retry)
+
+    def _health(self) -> Health:
+        started, seconds = self._built.is_set(), time.monotonic() - self.since
+        patient = not started or (seconds > 0.5 and is_compiling(sys._current_frames().get(self._thread)))
+        waiting = self._status.reason if isinstance(self._status, Waiting) and seconds < 1 else None
+        done = self._status is Status.DONE
+        return Health(started, done, seconds, patient, self.calling, waiting, self._work, self.failure)
+
+    def _stack(self) -> str:
+        return "".join(traceback.format_stack(sys._current_frames()[self._thread]))

@@ -1,0 +1,78 @@
+"""A small process that outlives a killed launcher just long enough to end all that the launcher started.
+
+It runs this file as a script, so the file imports nothing of rltoolkit.
+"""
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+SCRATCH = "RLTOOLKIT_SCRATCH"  # names a private folder for temporary files, which goes with the run
+
+
+@contextlib.contextmanager
+def guard() -> Iterator[None]:
+    """If this process dies inside the block, the processes that it started inside the block are killed."""
+    earlier = [str(child.pid) for child in psutil.Process().children(recursive=True)]
+    previous, scratch = os.environ.get(SCRATCH), tempfile.mkdtemp(prefix="rltoolkit-")
+    # Not run by its path: that would put this package's folder first on sys.path.
+    start = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
+    command = [sys.executable, "-c", start, str(os.getpid()), scratch, *earlier]
+    quiet = subprocess.DEVNULL
+    janitor = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/")
+    os.environ[SCRATCH] = scratch
+    try:
+        yield
+    finally:
+        os.environ.pop(SCRATCH, None)
+        if previous:
+            os.environ[SCRATCH] = previous
+        janitor.kill()
+        janitor.wait()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Those of the processes that still run, with everything below them."""
+    found: set[psutil.Process] = set()
+    for process in sorted(processes, key=lambda process: process.pid):
+        if process not in found and process.is_running():  # which also tells a reused id from the original
+            with contextlib.suppress(psutil.Error):
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def marked(variable: str, value: str) -> set[psutil.Process]:
+    """The processes that inherited this setting, which finds even those that were handed to init."""
+    return {p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == value}
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in descendants(processes):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _main(launcher_id: int, scratch: str, earlier: set[int]) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of a job
+    known: set[psutil.Process] = set()
+    while os.getppid() == launcher_id:
+        with contextlib.suppress(psutil.Error):
+            children = [c for c in psutil.Process(launcher_id).children() if c.pid not in {*earlier, os.getpid()}]
+            known = {process for process in known if process.is_running()} | descendants(children)
+        time.sleep(0.5)
+    for _ in range(2):  # the second pass catches what was forked during the first
+        kill(known | marked(SCRATCH, scratch))
+    shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _main(int(sys.argv[1]), sys.argv[2], set(map(int, sys.argv[3:])))

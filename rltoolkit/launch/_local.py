@@ -1,0 +1,92 @@
+"""Runs a graph in the calling thread, by stepping its nodes in turn."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rltoolkit._errors import RunError
+from rltoolkit.launch._graph import Graph, Status, Waiting
+from rltoolkit.launch._host import describe_exception
+from rltoolkit.launch._signals import Interruption
+from rltoolkit.launch._watchdog import Watchdog
+
+
+class _Later:
+    """A node that is not built yet."""
+
+    def __init__(self, nodes: dict[str, Any], name: str) -> None:
+        self._nodes, self._name = nodes, name
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._nodes[self._name], method)
+
+
+def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) -> None:
+    """Runs until the leader is done, and calls `watch(leader)` after each round.
+
+    Nothing is restarted. An exception reaches the caller as it is, after the leader has recorded it.
+    """
+    nodes: dict[str, Any] = {}
+    with contextlib.ExitStack() as stack:
+        watchdog = stack.enter_context(Watchdog(graph.limits))
+        try:
+            for spec in graph.nodes:
+                if interruption.number and nodes:
+                    break
+                watchdog.starting(spec.name)
+                nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
+                stack.callback(nodes[spec.name].close)
+            else:
+                _step_until_done(graph, nodes, interruption, watch, watchdog)
+                watch(nodes[graph.leader], final=True)
+                return
+            _end(nodes[graph.leader], watchdog, "interrupted", None, save=False)
+        except Exception as error:
+            if graph.leader in nodes:
+                save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
+                _end(nodes[graph.leader], watchdog, "failed", describe_exception(watchdog.node, error), save)
+            raise
+
+
+def _step_until_done(
+    graph: Graph,
+    nodes: dict[str, Any],
+    interruption: Interruption,
+    watch: Callable[..., None],
+    watchdog: Watchdog,
+) -> None:
+    leader, running = nodes[graph.leader], dict(nodes)
+    last_work = time.monotonic()
+    while graph.leader in running:
+        waits = {}
+        for name, node in list(running.items()):
+            status: Status | Waiting = Status.WORKING
+            while status is Status.WORKING:
+                if interruption.number:
+                    leader.stop("interrupted")
+                watchdog.stepping(name)
+                status = node.step()
+                watch(leader)
+            if isinstance(status, Waiting):
+                waits[name] = status.reason
+            elif status is Status.DONE:
+                del running[name]
+        if len(waits) < len(running) or not running:
+            last_work = time.monotonic()
+        elif time.monotonic() - last_work > graph.limits.stall_timeout:
+            raise RunError(describe_deadlock(waits))
+        else:
+            time.sleep(0.001)
+
+
+def _end(leader: Any, watchdog: Watchdog, status: str, error: str | None, save: bool) -> None:
+    watchdog.starting("the final checkpoint")
+    leader.stop(status, error, save)
+    while leader.step() is not Status.DONE:
+        time.sleep(0.001)
+
+
+def describe_deadlock(waits: dict[str, str]) -> str:
+    lines = [f"  {name} waits for {reason}" for name, reason in waits.items()]
+    return "\n".join(["Every node is waiting, so the run cannot go on:", *lines])

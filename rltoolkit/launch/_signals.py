@@ -1,0 +1,41 @@
+"""Turns Ctrl-C and SIGTERM into a request that the run checks between steps."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+
+class Interruption:
+    """The signal that has arrived, if any."""
+
+    number: int | None = None
+
+    def reraise(self) -> None:
+        """Ends the caller as the signal would have, now that the run is saved."""
+        if self.number == signal.SIGINT:
+            raise KeyboardInterrupt
+        if self.number is not None:
+            raise SystemExit(128 + self.number)
+
+
+@contextlib.contextmanager
+def deferred() -> Iterator[Interruption]:
+    """Records the first signal. A second Ctrl-C acts at once. Off the main thread, signals are left alone."""
+    interruption = Interruption()
+
+    def handle(number: int, frame: Any) -> None:
+        if interruption.number == number == signal.SIGINT:
+            raise KeyboardInterrupt
+        interruption.number = interruption.number or number
+
+    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup asks for it to be ignored
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield interruption
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

@@ -1,0 +1,3 @@
+"""Metrics, where they are written, and the live display."""
+
+__all__: list[str] = []

@@ -1,0 +1,124 @@
+"""Shows progress: live on a terminal, and as plain lines elsewhere."""
+
+import collections
+import datetime
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+_LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
+
+
+class Progress(NamedTuple):
+    steps: int
+    total_steps: int
+    episode_return: float | None
+    eval_return: float | None
+    replay_fill: float | None
+    policy_lag: int
+    phase: str
+    notices: tuple[str, ...]  # all so far
+
+
+class Display:
+    """Draws only when asked, from the caller's thread, so it keeps still at a breakpoint."""
+
+    def __init__(self, title: str, quiet: bool) -> None:
+        self._quiet = quiet
+        self._history: collections.deque[tuple[float, int]] = collections.deque()
+        self._asked_at, self._printed_at = 0.0, time.monotonic()
+        self._notices: tuple[str, ...] = ()
+        self._source: Any = None
+        self._live: Any = None
+        self._print(title)
+        if not quiet and sys.stdout.isatty():
+            from rich.live import Live
+
+            self._live = Live(auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
+            self._live.start()
+            self._live.console.show_cursor(True)
+
+    def watch(self, source: Any, final: bool = False) -> None:
+        """Shows `source.progress()`, if it is time to."""
+        now = time.monotonic()
+        if now - self._asked_at < _LIVE_SECONDS and not final:
+            return
+        self._asked_at, progress = now, source.progress()
+        continued = progress.notices[: len(self._notices)] == self._notices  # a restarted source starts anew
+        for notice in progress.notices[len(self._notices) * continued :]:
+            self.notice(notice)
+        self._notices = progress.notices
+        figures = self._figures(progress, now)
+        if self._live:
+            self._live.update(_panel(progress, figures), refresh=True)
+        elif now - self._printed_at >= _LINE_SECONDS:
+            self._printed_at = now
+            count = f"step {progress.steps:,} of {progress.total_steps:,}"
+            self._print("  ".join([count, *[f"{name} {value}" for name, value in figures.items()]]))
+
+    def notice(self, text: str) -> None:
+        """Something that the user should know, even of a quiet run."""
+        if self._live:
+            self._live.console.print(text, style="yellow", markup=False, highlight=False, soft_wrap=True)
+        else:
+            print(text, file=sys.stderr, flush=True)
+
+    def conclude(self, summary: Mapping[str, Any]) -> None:
+        line = f"{summary['status'].capitalize()} at step {summary['actor_steps']:,}"
+        self._print(f"{line}: {summary['learner_steps']:,} updates, {summary['steps_per_second']:,.0f} steps/s.")
+        for role, shares in summary["time_shares"].items():
+            self._print(f"  {role} time: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+        if summary["bottleneck"]:
+            self._print(f"  bottleneck: {summary['bottleneck']}")
+        if summary["eval_return_mean"] is not None:
+            mean, spread = summary["eval_return_mean"], summary["eval_return_std"]
+            self._print(f"Final policy: return {mean:.1f} ± {spread:.1f} over {summary['eval_episodes']} episodes.")
+        if summary["status"] == "interrupted":
+            self._print("The same command resumes.")
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _print(self, text: str) -> None:
+        if not self._quiet:
+            try:
+                print(text, flush=True)
+            except OSError:  # a closed pipe or terminal must not end the run
+                self._quiet = True
+
+    def _figures(self, progress: Progress, now: float) -> dict[str, str]:
+        history = self._history
+        if history and (progress.steps < history[-1][1] or progress.steps == history[0][1]):
+            history.clear()  # restarted, or not yet moving
+        history.append((now, progress.steps))
+        while len(history) > 2 and now - history[0][0] > _RATE_SECONDS:
+            history.popleft()
+        rate = (progress.steps - history[0][1]) / max(now - history[0][0], 1e-9)
+        left = max(0, progress.total_steps - progress.steps)
+        figures = {
+            "time left": str(datetime.timedelta(seconds=round(left / rate))) if rate else "-",
+            "return": "-" if progress.episode_return is None else f"{progress.episode_return:.1f}",
+            "steps/s": f"{rate:,.0f}",
+            "policy lag": str(progress.policy_lag),
+        }
+        if progress.replay_fill is not None:
+            figures["replay"] = f"{progress.replay_fill:.0%}"
+        if progress.eval_return is not None:
+            figures["evaluation"] = f"{progress.eval_return:.1f}"
+        return figures
+
+
+def _panel(progress: Progress, figures: dict[str, str]) -> Any:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    bar = Table.grid(padding=(0, 2))
+    count = f"{progress.steps:,} / {progress.total_steps:,}"
+    bar.add_row(progress.phase, ProgressBar(progress.total_steps, progress.steps, width=40), count)
+    table = Table(*figures, box=None, header_style="dim", padding=(0, 3, 0, 0))
+    table.add_row(*figures.values(), style="bold")
+    return Group(bar, table)

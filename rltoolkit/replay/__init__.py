@@ -1,0 +1,28 @@
+"""Replay: declared once as a `Table`, and served by an embedded NumPy back end or by Reverb."""
+
+from rltoolkit.replay._embedded import EmbeddedReplay
+from rltoolkit.replay._rows import Batch, RowFormat
+from rltoolkit.replay._table import (
+    Episodes,
+    Prioritized,
+    Queue,
+    Sequences,
+    Table,
+    Transitions,
+    Uniform,
+    Unrolls,
+)
+
+__all__ = [
+    "Batch",
+    "EmbeddedReplay",
+    "Episodes",
+    "Prioritized",
+    "Queue",
+    "RowFormat",
+    "Sequences",
+    "Table",
+    "Transitions",
+    "Uniform",
+    "Unrolls",
+]

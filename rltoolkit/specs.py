@@ -1,0 +1,105 @@
+"""The step convention, and descriptions of the arrays that environments and agents exchange."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+import tree
+
+__all__ = ["FIRST", "IDLE", "LAST", "MID", "ArraySpec", "EnvironmentSpec", "Step"]
+
+Array = Any  # a NumPy or JAX array
+Tree = Any  # arrays, or specs, nested in dicts and tuples
+
+FIRST, MID, LAST = 0, 1, 2  # the values of dm_env.StepType
+IDLE = 3  # a slot with nothing to report; in a window, padding
+
+
+class Step(NamedTuple):
+    """A batch of dm_env timesteps, one for each env slot.
+
+    Termination is LAST with discount 0. Truncation is LAST with its discount kept, and both carry the true
+    final observation. The action chosen for a LAST or IDLE slot is ignored.
+    """
+
+    step_type: Array  # [B] int8
+    reward: Array  # [B] float32, 0 at FIRST and IDLE
+    discount: Array  # [B] float32
+    observation: Tree  # [B, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ArraySpec:
+    """The shape, dtype and bounds of one array.
+
+    Attributes:
+        shape: Without any batch or time axis.
+        dtype: A NumPy dtype.
+        minimum: Inclusive, broadcast to `shape`. Infinite where there is no bound.
+        maximum: Likewise.
+        discrete: Each element names one of a few categories, rather than a quantity.
+    """
+
+    shape: tuple[int, ...]
+    dtype: Any
+    minimum: Array = -np.inf
+    maximum: Array = np.inf
+    discrete: bool = False
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
+        object.__setattr__(self, "dtype", np.dtype(self.dtype))
+        for name in ("minimum", "maximum"):
+            object.__setattr__(self, name, np.broadcast_to(np.asarray(getattr(self, name), float), self.shape))
+
+    @property
+    def size(self) -> int:
+        """The number of elements."""
+        return int(np.prod(self.shape))
+
+    @property
+    def num_values(self) -> Array:
+        """The number of categories of a discrete spec: an int for a scalar, else one for each element."""
+        counts = (self.maximum - self.minimum + 1).astype(np.int64)
+        return counts if self.shape else int(counts)
+
+    @property
+    def bounded(self) -> Array:
+        """Which elements have both bounds. Bounds near float32's limit are stand-ins for infinity."""
+        return (self.minimum > -1e30) & (self.maximum < 1e30)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, ArraySpec)
+            and (self.shape, self.dtype, self.discrete) == (other.shape, other.dtype, other.discrete)
+            and np.array_equal(self.minimum, other.minimum)
+            and np.array_equal(self.maximum, other.maximum)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype, self.discrete))
+
+    def __repr__(self) -> str:
+        bounds = f" in [{self.minimum.min():g}, {self.maximum.max():g}]" if self.size else ""
+        return f"{'discrete ' if self.discrete else ''}{self.dtype}{list(self.shape)}{bounds}"
+
+
+@dataclasses.dataclass(frozen=True)
+class EnvironmentSpec:
+    """What one env slot observes and accepts.
+
+    Attributes:
+        observations: `ArraySpec`s nested in dicts and tuples.
+        actions: Likewise.
+        frame_stack: How many of the latest observations the agent sees at once. The env emits, and replay
+            stores, one at a time.
+    """
+
+    observations: Tree
+    actions: Tree
+    frame_stack: int = 1
+
+
+def zeros(specs: Tree, *leading: int) -> Tree:
+    """Zeros that fit `specs`, with extra leading axes."""
+    return tree.map_structure(lambda spec: np.zeros((*leading, *spec.shape), spec.dtype), specs)

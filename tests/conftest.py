@@ -1,0 +1,14 @@
+import importlib.util
+import os
+
+import hypothesis
+import pytest
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+hypothesis.settings.load_profile("seeded")
+os.environ.setdefault("PJRT_NPROC", "1")  # the networks are tiny, and the tests run side by side
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("launchpad") and importlib.util.find_spec("launchpad") is None:
+        pytest.skip("Launchpad and Reverb need Python 3.10")
