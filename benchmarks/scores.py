@@ -1,0 +1,213 @@
+"""Trains the rows of scores.toml from the presets, and checks each against its pass mark.
+
+    python benchmarks/scores.py                                    # everything that has no result yet
+    python benchmarks/scores.py sac_pendulum --topology local --seeds 0 1
+    python benchmarks/scores.py --report                           # trains nothing; rewrites docs/scores.md
+
+Each run is stored as it ends, so the same command carries on after an interruption. A run that was cut short starts
+again. The exit code is 1 if a selected row fails or lacks a seed.
+"""
+
+import argparse
+import collections
+import concurrent.futures
+import dataclasses
+import fcntl
+import hashlib
+import json
+import os
+import pathlib
+import statistics
+import subprocess
+import sys
+import time
+
+from rltoolkit import _toml, cli
+from rltoolkit.agents import _registry
+
+HERE = pathlib.Path(__file__).resolve().parent
+RESULTS, WORK = HERE / "results" / "scores", HERE / ".work" / "scores"
+TABLE = _toml.loads((HERE / "scores.toml").read_text("utf-8"))
+TOPOLOGIES = ("local", "distributed")
+SEEDS, SLOW_SEEDS, SLOW_SECONDS = (0, 1, 2, 3, 4), (0, 1, 2), 300
+EPISODES, CURVE_POINTS = 50, 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Cell:
+    """One row of the table in one topology, and the file that holds its results."""
+
+    name: str
+    topology: str
+
+    def __str__(self) -> str:
+        return f"{self.name}.{self.topology}"
+
+    @property
+    def row(self) -> dict:
+        return TABLE["rows"][self.name]
+
+    @property
+    def path(self) -> pathlib.Path:
+        return RESULTS / f"{self}.json"
+
+    @property
+    def flags(self) -> list[str]:
+        flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
+        return flags + ["--run_distributed"] * (self.topology == "distributed")
+
+    def settings(self) -> tuple[dict, set[str]]:
+        """The values that decide what a run learns, defaults included, and the names that the preset sets."""
+        flags = cli.parse_flags(self.row["agent"], self.flags)
+        agent = _registry.agent_class(self.row["agent"])(**flags.hyperparameters)
+        preset = {f"agent.{name}": value for name, value in flags.hyperparameters.items()} | flags.settings
+        del preset["workdir"]
+        values = preset | {f"agent.{name}": value for name, value in dataclasses.asdict(agent).items()}
+        values |= {"agent": self.row["agent"], "env_name": flags.env_name}
+        if self.topology == "distributed":
+            values["num_actors"] = flags._launch.num_actors
+        return json.loads(json.dumps(values, sort_keys=True)), set(preset)
+
+    def runs(self) -> dict[int, dict]:
+        """The stored runs by seed, or none if a setting has changed since.
+
+        A hyperparameter that the agent has gained since, and that the preset leaves alone, is no change.
+        """
+        if not self.path.exists():
+            return {}
+        stored = json.loads(self.path.read_text("utf-8"))
+        values, preset = self.settings()
+        names = preset | set(stored["settings"])
+        if digest({name: value for name, value in values.items() if name in names}) != stored["settings_hash"]:
+            return {}
+        return {run["seed"]: run for run in stored["runs"]}
+
+    def store(self, run: dict, settings: dict) -> None:
+        RESULTS.mkdir(parents=True, exist_ok=True)
+        with open(WORK / ".lock", "w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            runs = self.runs() | {run["seed"]: run}
+            lines = ",\n".join(f"  {json.dumps(runs[seed])}" for seed in sorted(runs))
+            head = f'"settings_hash": "{digest(settings)}",\n "settings": {json.dumps(settings)}'
+            partial = self.path.with_suffix(".partial")
+            partial.write_text(f'{{{head},\n "runs": [\n{lines}\n]}}\n', "utf-8")
+            partial.replace(self.path)
+
+    def verdict(self) -> tuple[str, float | None]:
+        """One of pass, FAIL, incomplete, out of date and not run, with the mean score so far."""
+        runs = self.runs()
+        if not runs:
+            return "out of date" if self.path.exists() else "not run", None
+        mean = statistics.fmean(run["score"] for run in runs.values())
+        if missing_seeds(runs):
+            return "incomplete", mean
+        return "pass" if mean >= self.row["pass_mark"] else "FAIL", mean
+
+
+def digest(settings: dict) -> str:
+    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
+
+
+def missing_seeds(runs: dict[int, dict]) -> list[int]:
+    """Five seeds are needed, or three if a run takes over five minutes."""
+    slow = runs and statistics.fmean(run["seconds"] for run in runs.values()) > SLOW_SECONDS
+    return [seed for seed in (SLOW_SEEDS if slow else SEEDS) if seed not in runs]
+
+
+def score(row: dict, summary: dict) -> float:
+    if summary["eval_episodes"] < EPISODES:
+        raise RuntimeError(f"only {summary['eval_episodes']} of {EPISODES} evaluation episodes ended")
+    if "success_above" in row:
+        return statistics.fmean(value > row["success_above"] for value in summary["eval_returns"])
+    return summary["eval_return_mean"]
+
+
+def learning_curve(metrics: list[dict], steps: int) -> list[list[float]]:
+    """[env steps, mean return of the training episodes that ended since the point before]."""
+    bins, episodes = collections.defaultdict(list), 0
+    for line in metrics:
+        if "episode_return" in line:
+            point = -(-line["actor_steps"] * CURVE_POINTS // steps)
+            bins[point].append((line["actor_steps"], line["episode_return"], line["episodes"] - episodes))
+            episodes = line["episodes"]
+    return [
+        [lines[-1][0], round(sum(mean * count for _, mean, count in lines) / sum(count for *_, count in lines), 2)]
+        for lines in bins.values()
+    ]
+
+
+def train(cell: Cell, seed: int) -> None:
+    """Runs one seed and stores its result."""
+    settings, _ = cell.settings()
+    if settings["max_num_actor_steps"] > cell.row["budget"]:
+        raise RuntimeError(
+            f"the preset's num_steps, {settings['max_num_actor_steps']:,}, is above the budget of "
+            f"{cell.row['budget']:,}. Lower it in presets/{cell.row['agent']}.toml"
+        )
+    workdir, log = WORK / f"{cell}.{seed}", WORK / f"{cell}.{seed}.log"
+    command = [sys.executable, "-m", "rltoolkit", "train", cell.row["agent"], *cell.flags, f"--seed={seed}"]
+    command += [f"--workdir={workdir}", "--overwrite", "--checkpoint_replay=false", "--keep_checkpoints=1"]
+    started = time.monotonic()
+    with open(log, "w") as output:
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        _, status, usage = os.wait4(process.pid, 0)
+        process.returncode = os.waitstatus_to_exitcode(status)
+    if process.returncode:
+        raise RuntimeError(f"exit code {process.returncode}. {log} ends:\n{log.read_text('utf-8')[-1500:]}")
+    if cell.settings()[0] != settings:
+        raise RuntimeError("the preset changed during the run")
+    summary = json.loads((workdir / "summary.json").read_text("utf-8"))
+    metrics = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text("utf-8").splitlines()]
+    run = {
+        "seed": seed,
+        "score": round(score(cell.row, summary), 3),
+        "steps": summary["actor_steps"],
+        # Capped by CPU time, so that a busy machine does not make a run count as slow.
+        "seconds": round(min(time.monotonic() - started, usage.ru_utime + usage.ru_stime)),
+        "curve": learning_curve(metrics, summary["actor_steps"]),
+    }
+    cell.store(run, settings)
+    print(f"{cell} seed {seed}: {run['score']:g} after {run['steps']:,} steps, {run['seconds']} s", flush=True)
+
+
+def complete(cell: Cell, seeds: list[int] | None) -> None:
+    """Runs the given seeds, or those that the cell needs, unless they are stored."""
+    try:
+        while todo := [seed for seed in seeds or missing_seeds(cell.runs()) if seed not in cell.runs()]:
+            train(cell, todo[0])
+    except RuntimeError as error:
+        print(f"{cell}: {error}", file=sys.stderr, flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"default: all of {', '.join(TABLE['rows'])}")
+    parser.add_argument("--topology", choices=TOPOLOGIES, help="default: both")
+    parser.add_argument("--seeds", nargs="+", type=int, choices=SEEDS, help="default: those that a row needs")
+    parser.add_argument("--jobs", type=int, default=1, help="rows or topologies to train side by side (default: 1)")
+    parser.add_argument("--report", action="store_true", help="rewrite docs/scores.md from the stored results")
+    options = parser.parse_args()
+    if unknown := [name for name in options.rows if name not in TABLE["rows"]]:
+        parser.error(f"there is no row {unknown[0]}. Choose from {', '.join(TABLE['rows'])}")
+    if options.jobs < 1:
+        parser.error("--jobs must be at least 1")
+
+    everything = [Cell(name, topology) for name in TABLE["rows"] for topology in TOPOLOGIES]
+    cells = [c for c in everything if c.name in (options.rows or [c.name]) and options.topology in (None, c.topology)]
+    WORK.mkdir(parents=True, exist_ok=True)
+    if options.report:
+        import scores_report
+
+        scores_report.write(everything, TABLE["sources"], HERE.parent / "docs" / "scores.md")
+    else:
+        with concurrent.futures.ThreadPoolExecutor(options.jobs) as pool:
+            list(pool.map(lambda cell: complete(cell, options.seeds), cells))
+
+    verdicts = {cell: cell.verdict() for cell in cells}
+    for cell, (verdict, mean) in verdicts.items():
+        print(f"{cell!s:32}{verdict:13}" + ("" if mean is None else f"{mean:.5g}, needs {cell.row['pass_mark']:g}"))
+    return int(any(verdict != "pass" for verdict, _ in verdicts.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
