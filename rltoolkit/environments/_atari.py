@@ -4,18 +4,32 @@ import dataclasses
 import os
 from typing import Any
 
-import ale_py
 import numpy as np
-from ale_py import roms
-from ale_py.vector_env import AtariVectorEnv
 
+from rltoolkit._errors import InputError
 from rltoolkit.environments._vector import VectorBatch
 from rltoolkit.specs import ArraySpec, Step, Tree
+
+_MULTIPLAYER = ("combat", "joust", "maze_craze", "warlords")  # ALE has their ROMs, but no game for one player
 
 
 def games() -> dict[str, str]:
     """Maps each game's name, such as `MsPacman`, to its ROM."""
-    return {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids()}
+    from ale_py import roms
+
+    return {rom.title().replace("_", ""): rom for rom in roms.get_all_rom_ids() if rom not in _MULTIPLAYER}
+
+
+def is_game(name: str) -> bool:
+    game = name.partition("+")[0]
+    return game.isalnum() and game in games()  # a Gymnasium id has a dash, and so imports nothing
+
+
+def make(name: str, seed: int, num_envs: int) -> "Atari":
+    game, plus, option = name.partition("+")
+    if plus and option != "life_loss":
+        raise InputError(f"There is no env named {name!r}. The one option of a game is '{game}+life_loss'.")
+    return Atari(game, num_envs, seed, life_loss_ends_return=bool(plus))
 
 
 class Atari(VectorBatch):
@@ -26,6 +40,9 @@ class Atari(VectorBatch):
     """
 
     def __init__(self, game: str, num_envs: int, seed: int, life_loss_ends_return: bool = False) -> None:
+        import ale_py
+        from ale_py.vector_env import AtariVectorEnv
+
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         env = AtariVectorEnv(
             games()[game],
@@ -47,7 +64,7 @@ class Atari(VectorBatch):
         self._lives[:] = 0
         return super().reset()
 
-    def _observe(self, observation: np.ndarray) -> Tree:
+    def _observe(self, observation: np.ndarray, info: dict[str, Any]) -> Tree:
         return observation[:, 0].copy()
 
     def _discount(self, terminated: np.ndarray, info: dict[str, Any]) -> np.ndarray:

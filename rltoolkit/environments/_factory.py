@@ -20,14 +20,21 @@ _BATCHED = (BatchedEnvironment, gymnasium.vector.VectorEnv)
 _ENVIRONMENTS = (*_BATCHED, gymnasium.Env, dm_env.Environment)
 
 
-def to_batched(env: Any, seed: int | None = None) -> BatchedEnvironment:
-    """Converts a dm_env, a Gymnasium env or a Gymnasium vector env. `seed` goes to Gymnasium's first reset."""
+def to_batched(env: Any, seed: int | None = None, find_mask: bool = False) -> BatchedEnvironment:
+    """Converts a dm_env, a Gymnasium env or a Gymnasium vector env.
+
+    Args:
+        env: The env, which the result closes when it is closed.
+        seed: For Gymnasium's first reset.
+        find_mask: Make that reset now, and if it gives `info["action_mask"]`, put the mask into every observation.
+            Experiments do this.
+    """
     if isinstance(env, BatchedEnvironment):
         return env
     if isinstance(env, gymnasium.vector.VectorEnv):
-        return VectorBatch(env, seed)
+        return VectorBatch(env, seed, find_mask)
     if isinstance(env, _ENVIRONMENTS):
-        return SerialBatch([env], [seed])
+        return SerialBatch([env], [seed], find_mask)
     raise InputError(f"Expected a Gymnasium env, a Gymnasium vector env or a dm_env, but got {env!r}.")
 
 
@@ -44,7 +51,10 @@ def make_batch(
             if isinstance(envs[0], _BATCHED):
                 break
         _refuse_shared(factory, envs)
-        batch = to_batched(envs[0], seeds[0]) if isinstance(envs[0], _BATCHED) else SerialBatch(envs, seeds)
+        if isinstance(envs[0], _BATCHED):
+            batch = to_batched(envs[0], seeds[0], find_mask=True)
+        else:
+            batch = SerialBatch(envs, seeds, find_mask=True)
         on_error.pop_all()
     return batch
 
@@ -59,7 +69,7 @@ def probe(factory: Factory, seeds: Sequence[int], first_index: int, pause: float
             envs.append(_call(factory, seeds[index], first_index + index, False, 1))
             stack.callback(envs[-1].close)
         _refuse_shared(factory, envs)
-        yield to_batched(envs[0], seeds[0])
+        yield to_batched(envs[0], seeds[0], find_mask=True)
 
 
 def describe(factory: Any) -> str:

@@ -1,43 +1,100 @@
-"""Environments by name, as `--env_name` takes them."""
+"""Environments by name, as `--env_name` takes them. A suite's package is imported only when it is named."""
 
 import dataclasses
 import importlib
 from typing import Any
 
 import gymnasium
+from gymnasium.envs import registration
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit.environments import _atari
+from rltoolkit.environments import _atari, _suites, _vizdoom
+
+_BY_PREFIX = {
+    "MinAtar/": ("minatar", _suites.minatar),
+    "doom_": ("vizdoom", _vizdoom.make),
+    "dm_control/": ("dm_control", _suites.dm_control),
+    "bsuite/": ("bsuite", _suites.bsuite),
+    "envpool/": ("envpool", _suites.envpool),
+}
+_GYMNASIUM_SUITES = ("classic_control", "box2d", "mujoco")
+_NO_VELOCITY = "CartPoleNoVelocity-v1"
+_SAME_AS_VECTOR = ("CartPole-v0", "CartPole-v1")  # their native vector form has the same dynamics
+_LEAST_FOR_VECTOR = 8  # below this, NumPy's cost for each call outweighs the gain
 
 
 @dataclasses.dataclass(frozen=True)
 class NamedEnvironment:
-    """An environment factory for a Gymnasium id, `module:Id`, or an Atari game such as `Pong`."""
+    """An environment factory for a name.
+
+    Attributes:
+        name: A Gymnasium id or `module:Id`; an Atari game, as in `Pong` or `Breakout+life_loss`; or a suite's task,
+            as in `MinAtar/Breakout-v0`, `doom_basic`, `dm_control/cartpole-swingup`, `bsuite/catch/0` or
+            `envpool/Ant-v4`.
+    """
 
     name: str
 
     @property
     def suite(self) -> str:
         """The family that the name belongs to, which selects presets."""
-        return "atari" if self.name in _atari.games() else "gymnasium"
+        if prefix := self._prefix():
+            return _BY_PREFIX[prefix][0]
+        return "atari" if _atari.is_game(self.name) else _gymnasium_suite(self.name)
 
     def __call__(self, seed: int, num_envs: int = 1) -> Any:
-        if self.suite == "atari":
-            return _atari.Atari(self.name, num_envs, seed)
-        return _make_gymnasium(self.name)
+        """One env, or `num_envs` of them where the suite has a vector form."""
+        if prefix := self._prefix():
+            return _BY_PREFIX[prefix][1](self.name, seed, num_envs)
+        if _atari.is_game(self.name):
+            return _atari.make(self.name, seed, num_envs)
+        if self.name == _NO_VELOCITY:
+            return _hide_velocities(_make_gymnasium("CartPole-v1", num_envs))
+        return _make_gymnasium(self.name, num_envs)
+
+    def _prefix(self) -> str | None:
+        if ":" in self.name:  # the user's own module, whatever it is called
+            return None
+        return next((prefix for prefix in _BY_PREFIX if self.name.startswith(prefix)), None)
 
 
-def _make_gymnasium(name: str) -> gymnasium.Env:
+def _gymnasium_suite(name: str) -> str:
+    if name == _NO_VELOCITY:
+        return "classic_control"
+    spec = gymnasium.registry.get(name) or gymnasium.registry.get(
+        f"{name}-v{registration.find_highest_version(None, name)}"
+    )
+    source = str(spec and spec.entry_point)
+    return next((suite for suite in _GYMNASIUM_SUITES if source.startswith(f"gymnasium.envs.{suite}")), "gymnasium")
+
+
+def _make_gymnasium(name: str, num_envs: int) -> Any:
+    if name in _SAME_AS_VECTOR and num_envs >= _LEAST_FOR_VECTOR:
+        return gymnasium.make_vec(name, num_envs, vectorization_mode="vector_entry_point")
     module, _, env_id = name.rpartition(":")
     try:
-        if module:
-            importlib.import_module(module)
+        if module or name not in gymnasium.registry:
+            importlib.import_module(module or "ale_py")  # which registers ids such as ALE/Pong-v5
     except ModuleNotFoundError as error:
         raise InputError(f"The env {name!r} needs the module {error.name!r}, which cannot be imported.") from None
+    if (suite := _gymnasium_suite(env_id)) in ("box2d", "mujoco"):
+        _suites.require(f"gymnasium.envs.{suite}", suite, name)
+    if suite == "mujoco":
+        _suites.log_mujoco_warnings()
     try:
-        return gymnasium.make(env_id)
+        return gymnasium.make(env_id, disable_env_checker=True)  # every timestep is checked later
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
-        known = [*gymnasium.registry, *_atari.games()]
+        known = [*gymnasium.registry, *_atari.games(), *_vizdoom.NAMES, *_suites.MINATAR, _NO_VELOCITY]
         raise InputError(f"There is no env named {name!r}. {suggest(env_id, known)}") from None
-    except gymnasium.error.Error as error:
+    except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"The env {name!r} cannot be made: {error}") from None
+
+
+def _hide_velocities(env: Any) -> Any:
+    """Leaves the cart's position and the pole's angle, so that a policy needs memory."""
+    vector = isinstance(env, gymnasium.vector.VectorEnv)
+    full = env.single_observation_space if vector else env.observation_space
+    space = gymnasium.spaces.Box(full.low[::2], full.high[::2])
+    if vector:
+        return gymnasium.wrappers.vector.TransformObservation(env, lambda x: x[:, ::2], single_observation_space=space)
+    return gymnasium.wrappers.TransformObservation(env, lambda x: x[::2], space)

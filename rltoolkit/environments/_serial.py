@@ -1,6 +1,7 @@
 """Batches single Gymnasium or dm_env environments by stepping them one after another."""
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import dm_env
@@ -9,6 +10,7 @@ import tree
 
 from rltoolkit._arrays import conform, flatten_like, named_leaves, unflatten
 from rltoolkit._errors import InputError, TimestepError
+from rltoolkit.environments import _masks
 from rltoolkit.environments._batched import BatchedEnvironment
 from rltoolkit.environments._spaces import environment_spec
 from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
@@ -18,16 +20,19 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class _Gymnasium:
-    def __init__(self, env: Any, seed: int | None) -> None:
+    def __init__(self, env: Any, seed: int | None, find_mask: bool) -> None:
         self.spec = environment_spec(env.observation_space, env.action_space)
-        self._env, self._seed = env, seed
+        self._env, self._seed, self._masked = env, seed, False
+        self._ready: tuple[Any, Any] | None = None  # a reset that has been made but not reported
+        if find_mask and _masks.may_be_in_info(self.spec):
+            observation, info = self._reset()
+            self._masked = _masks.KEY in (info or ())
+            self._ready = copy.deepcopy((observation, {_masks.KEY: info[_masks.KEY]} if self._masked else {}))
+            self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
 
     def reset(self) -> _Timestep:
-        seed, self._seed = self._seed, None  # later episodes continue the stream
-        result = self._env.reset(seed=seed)
-        if not (isinstance(result, tuple) and len(result) == 2):
-            raise TimestepError("reset() must return (observation, info), as Gymnasium defines it.")
-        return FIRST, 0.0, 1.0, result[0]
+        (observation, info), self._ready = self._ready or self._reset(), None
+        return FIRST, 0.0, 1.0, self._with_mask(observation, info) if self._masked else observation
 
     def step(self, action: Any) -> _Timestep:
         result = self._env.step(action)
@@ -36,8 +41,22 @@ class _Gymnasium:
                 f"step() returned {len(result)} values. It must return (observation, reward, terminated, "
                 "truncated, info), as Gymnasium defines it."
             )
-        observation, reward, terminated, truncated, _ = result
+        observation, reward, terminated, truncated, info = result
+        if self._masked:
+            observation = self._with_mask(observation, info)
         return LAST if terminated or truncated else MID, reward, 0.0 if terminated else 1.0, observation
+
+    def _reset(self) -> tuple[Any, Any]:
+        seed, self._seed = self._seed, None  # later episodes continue the stream
+        result = self._env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+            raise TimestepError("reset() must return (observation, info), as Gymnasium defines it.")
+        return result
+
+    def _with_mask(self, observation: Any, info: Mapping[str, Any]) -> Tree:
+        """An observation that comes without a mask, as a final one may, allows every action."""
+        mask = info[_masks.KEY] if _masks.KEY in info else np.ones(self.spec.actions.num_values, np.int8)
+        return _masks.with_mask(observation, mask)
 
 
 class _DmEnv:
@@ -75,10 +94,10 @@ def scalars(values: Sequence[Any], name: str) -> np.ndarray:
 class SerialBatch(BatchedEnvironment):
     """A slot spends the step after LAST on its reset, so no slot is ever IDLE."""
 
-    def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None]) -> None:
+    def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool = False) -> None:
         self._envs = list(envs)
         self._slots = [
-            _DmEnv(env) if isinstance(env, dm_env.Environment) else _Gymnasium(env, seed)
+            _DmEnv(env) if isinstance(env, dm_env.Environment) else _Gymnasium(env, seed, find_mask)
             for env, seed in zip(envs, seeds, strict=True)
         ]
         self.num_envs, self.spec = len(envs), self._slots[0].spec

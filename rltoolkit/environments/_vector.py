@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode
 
 from rltoolkit._arrays import conform, conform_tree
 from rltoolkit._errors import InputError
+from rltoolkit.environments import _masks
 from rltoolkit.environments._batched import BatchedEnvironment
 from rltoolkit.environments._spaces import environment_spec
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, Step, Tree
@@ -21,7 +22,7 @@ class VectorBatch(BatchedEnvironment):
     a step of their own, in which the other slots are IDLE and their actions wait.
     """
 
-    def __init__(self, env: Any, seed: int | None) -> None:
+    def __init__(self, env: Any, seed: int | None, find_mask: bool = False) -> None:
         if "autoreset_mode" not in env.metadata:
             raise InputError(
                 f"{env} does not say when it resets, so its episode ends cannot be read. "
@@ -34,13 +35,19 @@ class VectorBatch(BatchedEnvironment):
         self._ended = np.zeros(self.num_envs, bool)
         self._first_observation: Tree = None  # of the slots that ended, until it is reported
         self._waiting_action: Tree = None
+        self._masked = False
+        self._ready: Tree = None  # of a reset that has been made but not reported
+        if find_mask and _masks.may_be_in_info(self.spec):
+            observation, info = self._reset()
+            self._masked = _masks.KEY in info
+            self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
+            self._ready = self._observe(observation, info)
 
     def reset(self) -> Step:
-        seed, self._seed = self._seed, None
-        observation, _ = self._env.reset(seed=seed)
         self._ended = np.zeros(self.num_envs, bool)
         self._first_observation = self._waiting_action = None
-        return self._start(np.ones(self.num_envs, bool), self._observe(observation))
+        observation, self._ready = self._observe(*self._reset()) if self._ready is None else self._ready, None
+        return self._start(np.ones(self.num_envs, bool), observation)
 
     def step(self, action: Tree) -> Step:
         if self._first_observation is not None:
@@ -58,7 +65,7 @@ class VectorBatch(BatchedEnvironment):
             np.where(self._ended, LAST, MID).astype(np.int8),
             conform(reward, (self.num_envs,), np.dtype(np.float32), "The vector env's reward").copy(),
             self._discount(terminated, info),
-            self._observe(observation),
+            self._observe(observation, info),
         )
         if self._mode is AutoresetMode.NEXT_STEP:
             step.step_type[restarted], step.reward[restarted], step.discount[restarted] = FIRST, 0, 1
@@ -67,8 +74,23 @@ class VectorBatch(BatchedEnvironment):
             self._first_observation = self._restart(step.observation, info)
         return step
 
-    def _observe(self, observation: Any) -> Tree:
+    def _reset(self) -> tuple[Any, dict[str, Any]]:
+        seed, self._seed = self._seed, None  # later episodes continue the stream
+        return self._env.reset(seed=seed)
+
+    def _observe(self, observation: Any, info: dict[str, Any]) -> Tree:
+        if self._masked:
+            observation = _masks.with_mask(observation, self._mask(info))
         return conform_tree(self.spec.observations, observation, (self.num_envs,), "The observation")
+
+    def _mask(self, info: dict[str, Any]) -> np.ndarray:
+        """A slot that gave no mask, as it may with its final observation, allows every action."""
+        masks = np.ones((self.num_envs, self.spec.actions.num_values), np.int8)
+        if _masks.KEY in info:
+            given = info.get(f"_{_masks.KEY}", np.ones(self.num_envs, bool))  # Gymnasium's record of who gave one
+            rows = list(np.asarray(info[_masks.KEY])[given])  # lists arrive in an array of objects
+            masks[given] = conform(rows, masks[given].shape, masks.dtype, "The vector env's action mask")
+        return masks
 
     def _discount(self, terminated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
         return np.logical_not(terminated).astype(np.float32)
@@ -80,11 +102,14 @@ class VectorBatch(BatchedEnvironment):
     def _restart(self, observation: Tree, info: dict[str, Any]) -> Tree:
         """Returns the new episodes' observations, and leaves the final ones in `observation`."""
         if self._mode is AutoresetMode.DISABLED:
-            return self._observe(self._env.reset(options={"reset_mask": self._ended.copy()})[0])
+            return self._observe(*self._env.reset(options={"reset_mask": self._ended.copy()}))
         first = tree.map_structure(np.copy, observation)
         for slot in np.flatnonzero(self._ended):
             label = f"The final observation of env slot {slot}"
-            final = conform_tree(self.spec.observations, info["final_obs"][slot], (), label)
+            final = info["final_obs"][slot]
+            if self._masked:
+                final = _masks.with_mask(final, self._mask(info.get("final_info", {}))[slot])
+            final = conform_tree(self.spec.observations, final, (), label)
             for batch, value in zip(tree.flatten(observation), tree.flatten(final), strict=True):
                 batch[slot] = value
         return first

@@ -13,8 +13,9 @@ from rltoolkit._errors import InputError
 from rltoolkit.agents import Agent, _jax, _registry
 from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._model import Model, NetworkFactory
+from rltoolkit.environments import _masks
 from rltoolkit.experiments import _checkpoints, _record, _run_folder
-from rltoolkit.specs import FIRST, MID, EnvironmentSpec, Step, Tree
+from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
 
 
 class Policy:
@@ -30,7 +31,11 @@ class Policy:
         """The spec of the env that it was trained on."""
         return self._model.env_spec
 
-    def __call__(self, observation: Tree) -> Tree:
+    def __call__(self, observation: Tree, action_mask: Array | None = None) -> Tree:
+        """`action_mask` is for an env that gives its mask in `info` rather than in the observation."""
+        if action_mask is not None:
+            observation = _masks.with_mask(observation, action_mask)
+        _masks.check_presence(self.spec, observation)
         single = conform_tree(self.spec.observations, observation, (), "The observation")
         batch = tree.map_structure(lambda leaf: leaf[None], single)
         step = Step(np.array([self._step_type], np.int8), np.zeros(1, np.float32), np.ones(1, np.float32), batch)
