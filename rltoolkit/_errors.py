@@ -16,6 +16,10 @@ class RunError(RuntimeError):
     """A run started and could not go on. The command exits with 1."""
 
 
+class NoAnswerError(RunError):
+    """Another node did not answer. That node, not the caller, is at fault."""
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the known names nearest to `name`, or all of them if there are few."""
     by_lower = {candidate.lower(): candidate for candidate in known}

@@ -10,6 +10,7 @@ from rltoolkit._errors import InputError
 from rltoolkit.adders import Adder
 from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._model import Model
+from rltoolkit.agents._priorities import InitialPriorities
 from rltoolkit.environment_loop import EnvironmentLoop, Episode
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments._factory import make_batch
@@ -55,6 +56,9 @@ class ActorNode:
         slots = np.arange(plan.num_envs) + index * plan.num_envs
         self._model = Model(config.agent, plan.spec, config.network_factory)
         self._actor = Actor(self._model, slots / max(1, plan.num_slots - 1), actor_seed, evaluation=False)
+        self._priorities = None
+        if isinstance(plan.table.sampler, Prioritized) and plan.table.sampler.from_actor:
+            self._priorities = InitialPriorities(self._model, plan.turn_windows, actor_seed)
         self._replay = _replay_node.connect(plan, replay, self._name)
         self._writer = self._replay.writer()
         # The margin is for steps spent on resets, so that a turn mostly ends in one write.
@@ -85,7 +89,11 @@ class ActorNode:
     def write(self, chunk: Chunk) -> int:
         """The adder's way into replay, which gives new windows their priorities."""
         if isinstance(self._plan.table.sampler, Prioritized) and self._turn:
-            chunk = chunk._replace(priorities=np.full(len(chunk.windows), self._turn.max_priority))
+            priorities = np.full(len(chunk.windows), self._turn.max_priority)
+            if self._priorities:
+                own = self._priorities(self._actor.policy, chunk, self._turn.env_steps, self._turn.progress)
+                priorities = np.where(np.isfinite(own), own, priorities)  # an overflow is for the learner to skip
+            chunk = chunk._replace(priorities=priorities)
         return self._writer.write(chunk)
 
     def _ask(self, report: ActorReport | None) -> Turn | Status | Waiting:

@@ -81,6 +81,8 @@ class Coordinator:
             remaining = self._settings.max_num_actor_steps - self._counters.actor_steps
             if remaining <= 0:
                 return Status.DONE
+            if "learner" not in self._joined:
+                return Waiting("the learner to start")
             if remaining <= sum(self._budgets.values()):
                 return Waiting("the other actors to take the last steps")
             if not self._pacing.can_act(len(self._budgets) * self._plan.turn_windows):

@@ -35,10 +35,10 @@ def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: boo
     ]
     if config.eval_episodes:
         nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learner))
-    return Graph("rltoolkit", tuple(nodes), Limits(config.stall_timeout, config.startup_timeout, config.max_restarts))
+    startup_timeout = config.startup_timeout + config.env_start_interval * (plan.num_slots + plan.num_envs)
+    return Graph("rltoolkit", tuple(nodes), Limits(config.stall_timeout, startup_timeout, config.max_restarts))
 
 
 def _threads(count: int) -> dict[str, str]:
-    """Sizes the thread pools of XLA and BLAS, unless the user has."""
-    names = ("PJRT_NPROC", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
-    return {name: os.environ.get(name, str(count)) for name in names}
+    """Sizes XLA's thread pool, unless the user has."""
+    return {"PJRT_NPROC": os.environ.get("PJRT_NPROC", str(count))}

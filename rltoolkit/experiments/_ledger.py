@@ -38,6 +38,7 @@ class Ledger:
         self.counters = counters
         self.policy_lag = 0
         self.evaluation: dict[str, Any] = {}
+        self._eval_returns: list[float] = []
         self._plan = plan
         self._resumed_from, self._earlier_seconds = counters.actor_steps, counters.seconds
         self._started: float | None = None
@@ -78,7 +79,7 @@ class Ledger:
             "eval_length_mean": statistics.fmean(report.lengths),
             "eval_episodes": len(report.returns),
         }
-        self.counters.evaluated_at = report.turn.env_steps
+        self.counters.evaluated_at, self._eval_returns = report.turn.env_steps, report.returns
         return {"actor_steps": report.turn.env_steps, "seconds": self.counters.seconds, **self.evaluation}
 
     def take_line(self, replay_size: int, final: bool = False) -> dict[str, Any] | None:
@@ -123,7 +124,9 @@ class Ledger:
             "steps_per_second": (counters.actor_steps - self._resumed_from) / seconds if seconds else 0.0,
             "train_return_mean": self.recent_return,
             "eval_return_mean": None,
-            **(self.evaluation if status == "finished" else {}),  # only then is it the final policy's
+            **(
+                {**self.evaluation, "eval_returns": self._eval_returns} if status == "finished" else {}
+            ),  # only then is it the final policy's
             "policy_lag_max": counters.policy_lag_max,
             "actor_restarts": 0,  # a supervisor fills in these two
             "graph_restarts": 0,

@@ -38,6 +38,12 @@ class Plan:
     notices: tuple[str, ...] = ()
 
     @property
+    def title(self) -> str:
+        task = f"{self.record['agent_name'].removeprefix('custom:')} on {self.record['env_name'] or 'your env'}"
+        nodes = "one process" if self.launcher == LOCAL else f"{self.launcher}, actors {self.num_actors}"
+        return f"{task} ({nodes}, envs {self.num_slots}, {self.replay} replay) in {self.workdir}"
+
+    @property
     def num_slots(self) -> int:
         return self.num_actors * self.num_envs
 

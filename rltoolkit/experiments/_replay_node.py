@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import dataclasses
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.launch._graph import Status, Waiting
+from rltoolkit.launch._janitor import SCRATCH
 from rltoolkit.replay import EmbeddedReplay, Table
 from rltoolkit.replay._rows import Chunk, Sample, Writer
 
@@ -22,7 +24,7 @@ class ReplayNode:
         if plan.replay == "reverb":
             from rltoolkit.replay._reverb_server import ReverbServer
 
-            self._server = ReverbServer(_table(plan), plan.schema)
+            self._server = ReverbServer(_table(plan), plan.schema, os.environ.get(SCRATCH))
             self._table = self._server.connect(plan.settings.stall_timeout)
         else:
             (seed,) = seeds(plan.settings.seed, "replay", coordinator.join("replay_table"), 1)

@@ -12,8 +12,11 @@ from rltoolkit.experiments._graph import make_graph
 from rltoolkit.experiments._ledger import Counters, Ledger
 from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.experiments._run_folder import Result
-from rltoolkit.launch import _janitor, _local, _output, _portable, _signals, _supervisor
+from rltoolkit.launch import _janitor, _local, _output, _portable, _processes, _signals, _supervisor
 from rltoolkit.monitoring._display import Display
+
+# Imported once, before the nodes are forked. None of them may start a thread or touch a device.
+_NODE_MODULES = ("rltoolkit.launch._launchpad", "rltoolkit.experiments._graph", "haiku", "optax")
 
 
 def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: bool = False) -> Result:
@@ -29,10 +32,11 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
         RunError: The run could not go on. An exception from your own code is raised as it is.
         KeyboardInterrupt: Ctrl-C, after a checkpoint. SIGTERM raises SystemExit likewise.
     """
-    plan = _preflight.make_plan(config, LOCAL)
-    with _session(config, plan, overwrite, quiet, plan.replay == "reverb") as (plan, interruption, display):
-        _local.run(make_graph(config, plan), interruption, display.watch)
-    return _conclude(plan, interruption, display)
+    with _janitor.guard(), _session(config, LOCAL, 1, overwrite, quiet) as (plan, interruption, display):
+        with _native_output(plan, hide=plan.replay == "reverb"):
+            _local.run(make_graph(config, plan), interruption, display.watch)
+        result = _run_folder.read_result(plan.workdir)
+    return _conclude(result, interruption, display)
 
 
 def run_distributed(
@@ -59,19 +63,25 @@ def run_distributed(
     """
     _check_choice("launcher", launcher or "launchpad", ["launchpad"])
     _check_choice("lp_launch_type", lp_launch_type, ["local_mp", "local_mt"])
-    launchpad = _import_launchpad()
-    threads = lp_launch_type == "local_mt"
-    if not threads:
-        _portable.check(config)
-    plan = _preflight.make_plan(config, "launchpad", num_actors)
-    with _session(config, plan, overwrite, quiet, threads) as (plan, interruption, display):
-        graph = make_graph(config, plan)
-        with contextlib.closing(launchpad.Launcher(graph, threads, plan.workdir / _run_folder.LOGS)) as workers:
+    _require_launchpad()
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_janitor.guard())
+        forker = None
+        if lp_launch_type == "local_mp":
+            _portable.check(config)
+            forker = stack.enter_context(contextlib.closing(_processes.Forker(_NODE_MODULES)))
+        plan, interruption, display = stack.enter_context(_session(config, "launchpad", num_actors, overwrite, quiet))
+        from rltoolkit.launch import _launchpad
+
+        graph, logs = make_graph(config, plan), plan.workdir / _run_folder.LOGS
+        workers = _launchpad.ProcessLauncher(graph, forker, logs) if forker else _launchpad.ThreadLauncher(graph)
+        with _native_output(plan, hide=True), contextlib.closing(workers):
             ending = _supervisor.Supervisor(graph, workers, interruption, display.watch, display.notice).run()
         _amend_summary(plan, ending)
-    if ending.failure:
-        raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
-    return _conclude(plan, interruption, display)
+        if ending.failure:
+            raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
+        result = _run_folder.read_result(plan.workdir)
+    return _conclude(result, interruption, display)
 
 
 def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *, overwrite: bool = False) -> Any:
@@ -80,31 +90,35 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
     It trains, checkpoints and stops by itself. Launchpad alone restarts nothing and exits with 0 even after a
     failure, so read `status` in summary.json, or use `run_distributed`.
     """
-    launchpad = _import_launchpad()
+    _require_launchpad()
+    from rltoolkit.launch import _launchpad
+
     plan = _preflight.make_plan(config, "launchpad", num_actors)
     with _preflight.claim_folder(config, plan, overwrite) as plan:
         graph = make_graph(config, plan, coordinator_takes_lock=True)
-    return launchpad.make_program(graph, lambda: _portable.check(config))
+    return _launchpad.make_program(graph, lambda: _portable.check(config))
 
 
 @contextlib.contextmanager
 def _session(
-    config: ExperimentConfig, plan: Plan, overwrite: bool, quiet: bool, hide_native_output: bool
+    config: ExperimentConfig, launcher: str, num_actors: int, overwrite: bool, quiet: bool
 ) -> Iterator[tuple[Plan, _signals.Interruption, Display]]:
-    with contextlib.ExitStack() as stack:
-        plan = stack.enter_context(_preflight.claim_folder(config, plan, overwrite))
-        stack.enter_context(_janitor.guard())
-        interruption = stack.enter_context(_signals.deferred())
-        if hide_native_output:
-            stack.enter_context(_output.native_stderr_to(plan.workdir / _run_folder.LOGS / "native.log"))
-        nodes = "one process" if plan.launcher == LOCAL else f"{plan.launcher}, {plan.num_actors} actors"
-        title = f"{type(config.agent).__name__} on {plan.record['env_name'] or 'your env'}"
-        display = Display(f"{title}: {nodes} × {plan.num_envs} envs, {plan.replay} replay, in {plan.workdir}", quiet)
-        yield plan, interruption, stack.enter_context(contextlib.closing(display))
+    """Checks the config, and holds the run folder, the signals and the display."""
+    plan = _preflight.make_plan(config, launcher, num_actors)
+    with (
+        _signals.deferred() as interruption,
+        _preflight.claim_folder(config, plan, overwrite) as plan,
+        contextlib.closing(Display(plan.title, quiet)) as display,
+    ):
+        yield plan, interruption, display
 
 
-def _conclude(plan: Plan, interruption: _signals.Interruption, display: Display) -> Result:
-    result = _run_folder.read_result(plan.workdir)
+def _native_output(plan: Plan, hide: bool) -> contextlib.AbstractContextManager[None]:
+    log = plan.workdir / _run_folder.LOGS / "native.log"
+    return _output.native_stderr_to(log) if hide else contextlib.nullcontext()
+
+
+def _conclude(result: Result, interruption: _signals.Interruption, display: Display) -> Result:
     display.conclude(result.summary)
     interruption.reraise()
     return result
@@ -136,12 +150,9 @@ def _check_choice(name: str, value: str, known: list[str]) -> None:
         raise InputError(f"{name} cannot be {value!r}. {suggest(str(value), known)}")
 
 
-def _import_launchpad() -> Any:
+def _require_launchpad() -> None:
     if importlib.util.find_spec("launchpad") is None:
         raise InputError(
             "Launchpad is not installed: it needs Python 3.10 on Linux x86-64. "
             "Use that Python (`make setup` builds it), or run in one process."
         )
-    from rltoolkit.launch import _launchpad
-
-    return _launchpad

@@ -92,3 +92,8 @@ class Graph:
     @property
     def leader(self) -> str:
         return self.nodes[0].name
+
+
+def describe_deadlock(waits: dict[str, str]) -> str:
+    lines = [f"  {name} waits for {reason}" for name, reason in waits.items()]
+    return "\n".join(["Every node is waiting, so the run cannot go on:", *lines])

@@ -14,16 +14,12 @@ from typing import Any
 
 import cloudpickle
 
-from rltoolkit._errors import InputError, RunError
+from rltoolkit._errors import InputError, NoAnswerError, RunError
 from rltoolkit.launch._graph import Limits, Node, NodeSpec, Status, Waiting
 from rltoolkit.launch._watchdog import is_compiling
 
 # Sends a request to one node and returns its reply. Raises TimeoutError if none comes in so many seconds.
 Send = Callable[[bytes, float], bytes]
-
-
-class NoAnswerError(RunError):
-    """Another node did not answer. That node, not the caller, is at fault."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +78,7 @@ class Proxy:
             while kind == "starting":
                 if time.monotonic() >= deadline:
                     raise TimeoutError
-                kind, value = pickle.loads(self._send(payload, deadline - time.monotonic()))
+                kind, value = pickle.loads(self._send(payload, timeout))
         except TimeoutError:
             raise NoAnswerError(f"{self._name} did not answer the call {method}() within {timeout:.0f} s.") from None
         finally:
@@ -151,7 +147,7 @@ class Host:
     def _failure(self, error: BaseException) -> Failure:
         # A simulator may crash by chance. Any other exception would come again, unless a peer caused it.
         by_chance = self._spec.replaceable and not isinstance(error, InputError)
-        retry = by_chance or isinstance(error, NoAnswerError | TimeoutError)
+        retry = by_chance or isinstance(error, NoAnswerError)
         return Failure(describe_exception(self._spec.name, error), isinstance(error, InputError), retry)
 
     def _health(self) -> Health:

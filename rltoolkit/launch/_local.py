@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from rltoolkit._errors import RunError
-from rltoolkit.launch._graph import Graph, Status, Waiting
+from rltoolkit.launch._graph import Graph, Status, Waiting, describe_deadlock
 from rltoolkit.launch._host import describe_exception
 from rltoolkit.launch._signals import Interruption
 from rltoolkit.launch._watchdog import Watchdog
@@ -85,8 +85,3 @@ def _end(leader: Any, watchdog: Watchdog, status: str, error: str | None, save: 
     leader.stop(status, error, save)
     while leader.step() is not Status.DONE:
         time.sleep(0.001)
-
-
-def describe_deadlock(waits: dict[str, str]) -> str:
-    lines = [f"  {name} waits for {reason}" for name, reason in waits.items()]
-    return "\n".join(["Every node is waiting, so the run cannot go on:", *lines])

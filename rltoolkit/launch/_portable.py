@@ -7,7 +7,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cloudpickle
@@ -76,10 +76,12 @@ class Parcel:
     defines would silently have its default.
     """
 
-    def __init__(self, value: Any) -> None:
-        self._value = value
+    def __init__(self, value: Any, explain: Callable[[], None] | None = None) -> None:
+        self._value, self._explain = value, explain
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._explain and _pickling_error(self._value):
+            self._explain()
         path = [os.path.abspath(entry) for entry in sys.path]
         return Parcel, (_Sealed(cloudpickle.dumps(self._value), path, _changed_flags()),)
 

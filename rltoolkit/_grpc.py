@@ -1,0 +1,54 @@
+"""What Courier and Reverb both need: their native libraries, a port of their own, and no other host's calls."""
+
+import contextlib
+import ctypes
+import os
+import socket
+import sysconfig
+
+from rltoolkit._errors import RunError
+
+
+def prepare() -> None:
+    """Call before loading either library."""
+    # An http_proxy would otherwise capture calls to this machine.
+    exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", "")).split(",")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(dict.fromkeys(filter(None, [*exempt, "localhost", "127.0.0.1"])))  # noqa: SIM112
+    # Both link to libpython, which is not on the loader's path under conda's or uv's Python.
+    with contextlib.suppress(OSError):
+        ctypes.CDLL(os.path.join(sysconfig.get_config_var("LIBDIR"), "libpython3.10.so.1.0"))
+
+
+def reserve_port() -> socket.socket:
+    """A socket that holds a free port for a gRPC server, until it is closed.
+
+    Reverb servers share a port without a word, so a port that was merely seen to be free is not safe.
+    """
+    holder = socket.socket()
+    holder.bind(("127.0.0.1", 0))
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # after binding, so that the port is a new one
+    return holder
+
+
+def restrict_to_loopback(port: int) -> None:
+    """Binds this process's listeners on the port to `lo`. Both servers listen on every interface, with no option."""
+    restricted = 0
+    for name in os.listdir("/proc/self/fd"):
+        try:
+            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
+                continue
+            listener = socket.socket(fileno=os.dup(int(name)))
+        except OSError:  # closed meanwhile
+            continue
+        with listener:
+            internet = listener.family in (socket.AF_INET, socket.AF_INET6)
+            listening = internet and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
+            if listening and listener.getsockname()[1] == port:
+                with contextlib.suppress(PermissionError):
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                    restricted += 1
+    if not restricted:
+        raise RunError(
+            f"Cannot restrict the server on port {port} to this machine, which needs Linux 5.7 or newer. "
+            "It has no authentication, so the run stops. Run in one process with embedded replay."
+        )

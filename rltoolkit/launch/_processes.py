@@ -1,0 +1,200 @@
+"""Runs functions in processes that are forked from one fresh helper, which has done the slow imports.
+
+So the imports are paid for once, their memory is shared, and a restart takes milliseconds. The launcher itself
+is never forked: it may hold threads, devices or simulators. Nor is the user's script run again.
+"""
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import importlib
+import os
+import pathlib
+import pickle
+import signal
+import subprocess
+import sys
+import time
+import traceback
+import uuid
+from collections.abc import Mapping, Sequence
+from multiprocessing.connection import Connection, Pipe
+from typing import NoReturn
+
+import psutil
+
+from rltoolkit._errors import RunError
+from rltoolkit.launch import _janitor
+from rltoolkit.launch._output import open_log
+
+_MARK = "RLTOOLKIT_PROCESS"  # inherited by all that a process starts
+_PR_SET_PDEATHSIG = 1
+# These are read on import, so they hold for every node. Only XLA does heavy arithmetic, and it has its own pool.
+_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+
+
+class Process:
+    """One forked process, with its log."""
+
+    def __init__(self, pid: int, mark: str, log: pathlib.Path) -> None:
+        self.pid = pid
+        self.exit_code: int | None = None
+        self._mark, self._log = mark, log
+        self._handles: list[psutil.Process] = []
+        with contextlib.suppress(psutil.Error):
+            self._handles.append(psutil.Process(pid))
+
+    def is_running(self) -> bool:
+        with contextlib.suppress(psutil.Error):
+            return any(handle.is_running() and handle.status() != psutil.STATUS_ZOMBIE for handle in self._handles)
+        return False
+
+    def kill(self) -> None:
+        """With its process group, its descendants, and whatever left both but kept its environment."""
+        _janitor.kill([*self._handles, *_janitor.marked(_MARK, self._mark)])
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
+
+    def stack(self) -> str:
+        """From faulthandler, which needs no lock, so it works while native code holds the interpreter."""
+        size = self._log.stat().st_size
+        for handle in self._handles:
+            with contextlib.suppress(psutil.Error):
+                if handle.status() == psutil.STATUS_STOPPED:
+                    return "  (none: a signal has stopped the process)"
+                handle.send_signal(signal.SIGUSR1)
+        time.sleep(0.3)
+        return self.log_tail(size, lines=60) or "  (none: the process does not respond to signals)"
+
+    def log_tail(self, start: int = 0, lines: int = 25) -> str:
+        with contextlib.suppress(OSError), open(self._log, "rb") as file:
+            file.seek(max(start, self._log.stat().st_size - 16_000))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+        return ""
+
+
+class Forker:
+    """The launcher's end of the helper. The helper starts at once, and imports while the launcher goes on."""
+
+    def __init__(self, preload: Sequence[str]) -> None:
+        self._preload = preload
+        self._processes: dict[int, Process] = {}
+        self._log = pathlib.Path(os.environ[_janitor.SCRATCH], "forker.log")
+        self._spawn()
+
+    def fork(
+        self, pickled_function: bytes, log: pathlib.Path, environment: Mapping[str, str], timeout: float
+    ) -> Process:
+        mark, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+        for _ in range(2):  # the helper can be killed like any other process
+            with contextlib.suppress(OSError, EOFError):
+                self._connection.send((pickled_function, log, {**environment, _MARK: mark}))
+                while self._connection.poll(max(0, deadline - time.monotonic())):
+                    if (pid := self._receive()) is not None:
+                        self._processes[pid] = Process(pid, mark, log)
+                        return self._processes[pid]
+            self.close()
+            self._spawn()
+        raise RunError(
+            f"No process could be started in {timeout:.0f} s:\n{self._log.read_text(errors='replace')[-3000:]}"
+        )
+
+    def describe_exit(self, process: Process) -> str:
+        with contextlib.suppress(OSError, EOFError):
+            while process.exit_code is None and self._connection.poll(0.3):
+                self._receive()
+        if process.exit_code is None:
+            return "died"
+        if process.exit_code >= 0:
+            return f"exited with code {process.exit_code}"
+        hint = ", which is also how the system frees memory" if process.exit_code == -signal.SIGKILL else ""
+        return f"was killed by {signal.Signals(-process.exit_code).name}{hint}"
+
+    def close(self) -> None:
+        self._connection.close()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._helper.wait(0.5 if self._processes else 0)  # it collects its children first
+        self._helper.kill()
+        self._helper.wait()
+
+    def _spawn(self) -> None:
+        self._connection, theirs = Pipe()
+        arguments = (theirs.fileno(), os.getpid(), list(self._preload))
+        path = [os.path.abspath(entry) for entry in sys.path]
+        program = f"import sys; sys.path[:] = {path!r}; import {__name__} as m; m._serve(*{arguments!r})"
+        with theirs, open(open_log(self._log), "ab") as log:
+            self._helper = subprocess.Popen(
+                [sys.executable, "-u", "-c", program],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**_ONE_THREAD, **os.environ},
+                start_new_session=True,  # Ctrl-C is for the launcher, which winds the run up in order
+            )
+
+    def _receive(self) -> int | None:
+        """Returns the id of a new process, or notes the exit of an old one."""
+        pid, exit_code = self._connection.recv()
+        if exit_code is None:
+            return pid
+        if pid in self._processes:
+            self._processes.pop(pid).exit_code = exit_code
+        return None
+
+
+def _die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _serve(descriptor: int, launcher: int, preload: list[str]) -> NoReturn:
+    _die_with(launcher)
+    # A scheduler signals every process of a job. A handler, unlike SIG_IGN, is not passed on to simulators.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda number, frame: None)
+    for module in preload:
+        importlib.import_module(module)
+    gc.freeze()  # a collection would write to every object, and so copy the shared pages
+    connection, helper = Connection(descriptor), os.getpid()
+    with contextlib.suppress(EOFError, OSError):
+        while True:
+            if connection.poll(0.05):
+                task = connection.recv()
+                if (pid := os.fork()) == 0:
+                    connection.close()
+                    _run(helper, *task)
+                connection.send((pid, None))
+            with contextlib.suppress(ChildProcessError):
+                while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                    connection.send((ended[0], os.waitstatus_to_exitcode(ended[1])))
+    with contextlib.suppress(ChildProcessError):
+        while True:
+            os.wait()
+    os._exit(0)
+
+
+def _run(helper: int, pickled_function: bytes, log: pathlib.Path, environment: dict[str, str]) -> NoReturn:
+    exit_code = 1
+    try:
+        os.setsid()
+        _die_with(helper)
+        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        descriptor = open_log(log)
+        os.dup2(descriptor, 1)
+        os.dup2(descriptor, 2)
+        faulthandler.enable()
+        faulthandler.register(signal.SIGUSR1)
+        os.environ.update(environment)
+        if "JAX_PLATFORMS" in environment and "jax" in sys.modules:  # it was read on import
+            sys.modules["jax"].config.update("jax_platforms", environment["JAX_PLATFORMS"])
+        if "numpy" in sys.modules:  # or every node would draw the same global random numbers
+            sys.modules["numpy"].random.seed()
+        pickle.loads(pickled_function)()
+        exit_code = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(exit_code)

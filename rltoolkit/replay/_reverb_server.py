@@ -1,0 +1,133 @@
+"""The Reverb server, and the export of its table in the form that either back end can restore."""
+
+import contextlib
+import io
+import itertools
+import pathlib
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from typing import Any
+
+import cramjam
+import numpy as np
+
+from rltoolkit import _grpc
+from rltoolkit._errors import RunError
+from rltoolkit.replay._embedded import EXPORT_BYTES
+from rltoolkit.replay._reverb_client import ReverbReplay
+from rltoolkit.replay._reverb_native import TABLE, Layout, core, message
+from rltoolkit.replay._rows import PAD, Chunk, Schema, from_bytes
+from rltoolkit.replay._table import Prioritized, Table
+
+
+class ReverbServer:
+    """Serves one table to this machine. It limits no rates: pacing is the coordinator's, for both back ends."""
+
+    def __init__(self, table: Table, schema: Schema, scratch: str | None = None) -> None:
+        self._table, self._schema, self._layout = table, schema, Layout(table, schema)
+        # Reverb's checkpointer deletes whatever else is in its folder, so it gets a private one.
+        self._folder = pathlib.Path(tempfile.mkdtemp(prefix="reverb-", dir=scratch))
+        with _grpc.reserve_port() as holder:
+            port = holder.getsockname()[1]
+            checkpointer = core().create_default_checkpointer(str(self._folder), "", None)
+            self._server = core().Server([self._make_table()], port, checkpointer)
+        self.address = f"127.0.0.1:{port}"
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            _grpc.restrict_to_loopback(port)
+            on_error.pop_all()
+
+    def connect(self, timeout: float) -> ReverbReplay:
+        return ReverbReplay(self.address, self._table, self._schema, timeout)
+
+    def export(self) -> Iterator[Chunk]:
+        """The windows, oldest first. Reverb cannot list a table, so this reads them out of its own checkpoint."""
+        try:
+            try:
+                saved = pathlib.Path(core().Client(self.address).Checkpoint())
+            except RuntimeError as error:
+                raise RunError(
+                    f"Reverb cannot save to {self._folder}: {error}. Free space there, or set TMPDIR."
+                ) from None
+            if not (saved / "DONE").exists():
+                raise RunError(f"Reverb reported a checkpoint in {saved}, but did not complete it.")
+            chunks = {
+                chunk.key: chunk.data.tensors[0].content for chunk in _read(saved / "chunks.tfrecord", "ChunkData")
+            }
+            items = _read(saved / "items.tfrecord", "Item")
+            item_bytes = self._layout.window_bytes * self._layout.per_item
+            while part := list(itertools.islice(items, max(1, EXPORT_BYTES // item_bytes))):
+                yield self._to_chunk(part, chunks)
+        finally:
+            for path in self._folder.glob("*"):
+                shutil.rmtree(path, ignore_errors=True)
+
+    def close(self) -> None:
+        self._server.Stop()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _make_table(self) -> Any:
+        reverb, table, endless = core(), self._table, sys.float_info.max
+        if isinstance(table.sampler, Prioritized):
+            sampler = reverb.PrioritizedSelector(table.sampler.exponent)
+        else:
+            sampler = reverb.FifoSelector() if table.is_queue else reverb.UniformSelector()
+        return reverb.Table(
+            name=TABLE,
+            sampler=sampler,
+            remover=reverb.FifoSelector(),
+            max_size=table.capacity // self._layout.per_item,
+            max_times_sampled=int(table.is_queue),
+            # A full queue holds up the writer, rather than drop a window.
+            rate_limiter=reverb.RateLimiter(1.0, 1, -endless, table.capacity if table.is_queue else endless),
+            extensions=[],
+            signature=None,
+        )
+
+    def _to_chunk(self, items: list[Any], chunks: dict[int, bytes]) -> Chunk:
+        def decode(keys: Any, width: int) -> np.ndarray:
+            data = b"".join(cramjam.snappy.decompress_raw(chunks[key]) for key in keys)
+            return np.frombuffer(data, np.uint8).reshape(-1, width)
+
+        schema, layout = self._schema, self._layout
+        columns = [[[part.chunk_key for part in column.slices] for column in item.trajectory.columns] for item in items]
+        priorities = np.repeat([item.priority for item in items], layout.per_item)
+        if not layout.shares_rows:
+            rows, heads = layout.unpack(decode([column[0][0] for column in columns], layout.window_bytes))
+            return Chunk(rows.ravel(), np.arange(rows.size).reshape(rows.shape), heads, priorities)
+        heads, padding = layout.read_labels(decode([column[1][0] for column in columns], schema.head.itemsize + 4))
+        places: dict[int, int] = {}
+        windows = np.full((len(items), schema.length), PAD)
+        for window, (keys, _), start in zip(windows, columns, padding, strict=True):
+            window[start : start + len(keys)] = [places.setdefault(key, len(places)) for key in keys]
+        return Chunk(from_bytes(decode(places, schema.row.itemsize), schema.row), windows, heads, priorities)
+
+
+def _read(path: pathlib.Path, name: str) -> Iterator[Any]:
+    """The messages in a zlib TFRecord file, where each has 8 bytes of length and 4 of checksum, and 4 after."""
+    with open(path, "rb") as file:
+        stream = io.BufferedReader(_Inflated(file))
+        while header := stream.read(12):
+            yield message(name).FromString(stream.read(int.from_bytes(header[:8], "little")))
+            stream.read(4)
+
+
+class _Inflated(io.RawIOBase):
+    def __init__(self, file: io.BufferedReader) -> None:
+        self._file, self._zlib = file, zlib.decompressobj()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data and not self._zlib.eof:
+            compressed = self._zlib.unconsumed_tail or self._file.read(2**14)
+            data = self._zlib.decompress(compressed, len(buffer))
+            if not (compressed or data or self._zlib.eof):
+                raise RunError(f"Reverb's checkpoint {self._file.name} is cut short.")
+        buffer[: len(data)] = data
+        return len(data)
