@@ -1,7 +1,17 @@
 """Haiku torsos and heads. Everything here takes inputs with one leading batch axis."""
 
+from rltoolkit.networks._distributions import ActionDistribution, policy_head
 from rltoolkit.networks._heads import NoisyLinear, q_head
 from rltoolkit.networks._recurrent import gru, over_time
 from rltoolkit.networks._torsos import Torso, default_torso
 
-__all__ = ["NoisyLinear", "Torso", "default_torso", "gru", "over_time", "q_head"]
+__all__ = [
+    "ActionDistribution",
+    "NoisyLinear",
+    "Torso",
+    "default_torso",
+    "gru",
+    "over_time",
+    "policy_head",
+    "q_head",
+]

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Literal
 
 import haiku as hk
 import jax
@@ -10,6 +11,14 @@ import numpy as np
 import tree
 
 from rltoolkit.specs import Array, ArraySpec, Tree
+
+ImageNetwork = Literal["nature", "small", "sample_factory", "resnet"]
+
+_CONVOLUTIONS = {  # channels, kernel and stride
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. (2015)
+    "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. (2013)
+    "sample_factory": [(32, 8, 4), (64, 4, 2), (128, 3, 2)],  # its `convnet_simple`
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +31,25 @@ class Torso:
         return self.function(observation)
 
 
-def default_torso(specs: Tree, hidden_sizes: Sequence[int], activation: Callable = jax.nn.relu) -> Torso:
+def default_torso(
+    specs: Tree,
+    hidden_sizes: Sequence[int],
+    activation: Callable = jax.nn.relu,
+    *,
+    image_network: ImageNetwork = "nature",
+    image_activation: Callable = jax.nn.relu,
+) -> Torso:
     """Encodes each part of the observation as its spec suggests, and joins the parts in an MLP."""
+
+    def encode(spec: ArraySpec, value: Array) -> Array:
+        value = _as_floats(spec, value)
+        if is_image(spec):
+            value = _convolve(_channels_last(value), image_network, image_activation)
+        return value.reshape(len(value), -1)
 
     def torso(observation: Tree) -> Array:
         pairs = zip(tree.flatten(specs), jax.tree.leaves(observation), strict=True)
-        features = jnp.concatenate([_encode(spec, value) for spec, value in pairs], axis=-1)
+        features = jnp.concatenate([encode(spec, value) for spec, value in pairs], axis=-1)
         for size in hidden_sizes:
             features = activation(hk.Linear(size)(features))
         return features
@@ -35,29 +57,46 @@ def default_torso(specs: Tree, hidden_sizes: Sequence[int], activation: Callable
     return Torso(torso)
 
 
-def _encode(spec: ArraySpec, value: Array) -> Array:
-    """[B, *spec.shape] to [B, F]."""
-    if spec.discrete and np.max(spec.num_values) > 2:
-        value = jax.nn.one_hot(value - spec.minimum.astype(np.int32), np.max(spec.num_values))
-        return value.reshape(len(value), -1)
-    value = value.astype(jnp.float32)
+def is_image(spec: ArraySpec) -> bool:
+    """Whether the default torso treats this part of an observation as an image."""
+    return not _is_one_hot(spec) and (len(spec.shape) == 3 or (len(spec.shape) == 2 and min(spec.shape) >= 36))
+
+
+def _is_one_hot(spec: ArraySpec) -> bool:
+    return spec.discrete and bool(np.max(spec.num_values) > 2)
+
+
+def _as_floats(spec: ArraySpec, value: Array) -> Array:
+    if _is_one_hot(spec):
+        return jax.nn.one_hot(value - spec.minimum.astype(np.int32), np.max(spec.num_values))
     if spec.discrete:
-        value -= spec.minimum.astype(np.float32)
-    elif spec.dtype == np.uint8:
-        value /= float(np.clip(spec.maximum.max(), 1, 255))
-    if len(spec.shape) == 2 and min(spec.shape) >= 36:
-        value = value[..., None]
-    if value.ndim == 4:
-        if value.shape[1] <= 4 < value.shape[3]:  # channels first
-            value = jnp.moveaxis(value, 1, 3)
-        value = _convolve(value)
-    return value.reshape(len(value), -1)
+        return value.astype(jnp.float32) - spec.minimum.astype(np.float32)
+    if spec.dtype == np.uint8:
+        return value.astype(jnp.float32) / float(np.clip(spec.maximum.max(), 1, 255))
+    return value.astype(jnp.float32)
 
 
-def _convolve(image: Array) -> Array:
-    """The Nature network (Mnih et al., 2015) if it fits, else MinAtar's one layer (Young and Tian, 2019)."""
+def _channels_last(image: Array) -> Array:
+    if image.ndim == 3:
+        return image[..., None]
+    return jnp.moveaxis(image, 1, 3) if image.shape[1] <= 4 < image.shape[3] else image
+
+
+def _convolve(image: Array, network: ImageNetwork, activation: Callable) -> Array:
+    """An image that is too small for strided layers gets MinAtar's one layer (Young and Tian, 2019)."""
+    if network == "resnet":
+        return _resnet(image, activation)
     side = min(image.shape[1:3])
-    layers = [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if side >= 36 else [(16, 3, 1)] if side >= 5 else []
-    for channels, kernel, stride in layers:
-        image = jax.nn.relu(hk.Conv2D(channels, kernel, stride, padding="VALID")(image))
+    for channels, kernel, stride in _CONVOLUTIONS[network] if side >= 36 else [(16, 3, 1)] if side >= 5 else []:
+        image = activation(hk.Conv2D(channels, kernel, stride, padding="VALID")(image))
     return image
+
+
+def _resnet(image: Array, activation: Callable) -> Array:
+    """IMPALA's 15 convolutions (Espeholt et al., 2018, figure 3)."""
+    for channels in (16, 32, 32):
+        image = hk.max_pool(hk.Conv2D(channels, 3)(image), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        for _ in range(2):
+            inner = hk.Conv2D(channels, 3)(activation(image))
+            image += hk.Conv2D(channels, 3)(activation(inner))
+    return activation(image)
