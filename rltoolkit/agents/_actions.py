@@ -52,13 +52,39 @@ def _canonical(spec: ArraySpec) -> ArraySpec:
 
 
 def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
-    """The number of actions, for an agent that scores each of them."""
-    actions = spec.actions
-    if isinstance(actions, ArraySpec) and actions.discrete and actions.size == 1:
-        return int(np.max(actions.num_values))
-    raise InputError(
-        f"{type(agent).__name__} chooses one of a fixed number of actions, but this env's actions are {actions}. "
-        "Use an env with a Discrete action space."
+    """The number of actions, for an agent that scores each of them. Refuses any other space."""
+    if not _is_one_choice(spec.actions):
+        raise _refusal(agent, "one discrete choice, such as Discrete(n)", spec.actions)
+    return int(np.max(spec.actions.num_values))
+
+
+def require_bounded_box(agent: Any, spec: EnvironmentSpec) -> int:
+    """The number of elements in an action, for an agent that squashes them into bounds. Refuses any other space."""
+    if not _is_bounded_box(spec.actions):
+        raise _refusal(agent, "one Box of floats with finite bounds", spec.actions)
+    return spec.actions.size
+
+
+def _is_one_choice(actions: Tree) -> bool:
+    return isinstance(actions, ArraySpec) and actions.discrete and actions.size == 1
+
+
+def _is_bounded_box(actions: Tree) -> bool:
+    return isinstance(actions, ArraySpec) and not actions.discrete and bool(np.all(actions.bounded))
+
+
+def _refusal(agent: Any, needs: str, actions: Tree) -> InputError:
+    """Describes the actions in words, because `actions` has lost the env's own offsets and bounds."""
+    fitting = ["dqn", "r2d2"] * _is_one_choice(actions) + ["sac", "td3", "d4pg"] * _is_bounded_box(actions)
+    if not isinstance(actions, ArraySpec):
+        found = f"a {'Dict' if isinstance(actions, Mapping) else 'Tuple'} of spaces"
+    elif actions.discrete:
+        found = "one discrete choice" if actions.size == 1 else f"{actions.size} discrete choices"
+    else:
+        found = f"a Box of shape {actions.shape} with {'finite' if _is_bounded_box(actions) else 'infinite'} bounds"
+    return InputError(
+        f"{type(agent).__name__} needs an action space that is {needs}, but this env's is {found}. "
+        f"Use an agent that fits: {', '.join([*fitting, 'ppo', 'impala'])}."
     )
 
 

@@ -1,0 +1,21 @@
+"""Trains SAC. Try `python run_sac.py --run_distributed`, or `--help` for every flag."""
+
+from rltoolkit import cli, environments, experiments
+from rltoolkit.agents import sac
+
+
+def main() -> None:
+    flags = cli.parse_flags("sac")
+    config = experiments.ExperimentConfig(
+        agent=sac.SAC(**flags.hyperparameters),
+        # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.
+        environment_factory=environments.NamedEnvironment(flags.env_name),
+        # Without a factory the spec picks the networks: an MLP for vectors, a CNN for images.
+        network_factory=None,
+        **flags.settings,
+    )
+    cli.train(config, flags)
+
+
+if __name__ == "__main__":
+    main()
