@@ -1,23 +1,25 @@
-"""Deep Q-learning (Mnih et al., 2015).
+"""Deep Q-learning (Mnih et al., 2015), and its descendants as switches on one class.
 
-With double Q-learning (van Hasselt et al., 2016), a duelling head (Wang et al., 2016), n-step returns and
-prioritised replay (Schaul et al., 2016).
+Rainbow (Hessel et al., 2018) is double Q-learning, a duelling head, n-step returns, prioritised replay, a
+categorical head and noisy layers. QR-DQN (Dabney et al., 2018) is the quantile head. Ape-X (Horgan et al., 2018)
+adds an ε for each env and priorities from the actors. Munchausen (Vieillard et al., 2020) softens the target.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 
 from rltoolkit import networks as nets
+from rltoolkit._errors import InputError
 from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents._actions import action_mask, require_one_choice
+from rltoolkit.agents import _q_learning as ql
+from rltoolkit.agents._actions import require_one_choice
 from rltoolkit.agents._optimizers import Adam
-from rltoolkit.agents._returns import n_step_transition
+from rltoolkit.agents._returns import Transition, n_step_transition
 from rltoolkit.replay import Batch, Prioritized, Table, Transitions, Uniform
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree, zeros
 
@@ -25,15 +27,10 @@ __all__ = ["DQN", "Networks"]
 
 
 class Networks(NamedTuple):
-    q: Callable[[Tree], Array]  # a Haiku function from observations [B, ...] to action values [B, A]
+    # A Haiku function from observations [B, ...] to action values [B, A], or to their distributions
+    # [B, A, num_atoms]. It is given a random key only with `noisy`, and never in evaluation.
+    q: Callable[[Tree], Array]
     action_shape: tuple[int, ...] = ()
-
-
-class State(NamedTuple):
-    params: hk.Params
-    target_params: hk.Params
-    optimizer: optax.OptState
-    steps: Array
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -52,13 +49,26 @@ class DQN(Checked):
     target_update_period: int = param(100, "Gradient steps between copies to the target network.", low=1)
     huber_loss_parameter: float | None = param(None, "Errors beyond this cost linearly, not squared.", above=0)
     max_abs_reward: float | None = param(None, "Rewards are clipped to this for learning.", above=0)
+    value_rescaling: bool = param(False, "Predict about the square root of the return.", fixed=True)
+    munchausen: bool = param(False, "Bootstrap from a softmax policy, and add its log to the reward.")
+    munchausen_coefficient: float = param(0.9, "α: the weight of that log.", low=0, high=1, tune=(0.5, 0.99))
+    entropy_temperature: float = param(0.03, "τ of Munchausen's softmax.", above=0, tune=(0.003, 0.3))
 
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the torso's dense layers.", low=1)
     dueling: bool = param(True, "Predict a state value and advantages.")
+    head: Literal["scalar", "categorical", "quantile"] = param(
+        "scalar", "Predict the mean return, or its distribution in one of two forms.", fixed=True
+    )
+    num_atoms: int = param(51, "Atoms or quantiles in a distribution.", low=2)
+    v_min: float = param(-10.0, "The lowest categorical atom, after any rescaling.", fixed=True)
+    v_max: float = param(10.0, "The highest. Returns beyond either end are clipped.", fixed=True)
+    noisy: bool = param(False, "Explore through learned noise on the last two layers.")
+    noise_scale: float = param(0.5, "σ₀: that noise at the start.", low=0)
 
     epsilon_start: float = param(1.0, "The chance of a random action at first.", low=0, high=1)
-    epsilon_end: float = param(0.05, "The chance after the decay.", low=0, high=1, tune=(0.005, 0.3))
-    epsilon_decay_steps: int = param(10_000, "Env steps over which ε falls linearly.", low=1)
+    epsilon_end: float = param(0.05, "The chance after the decay.", low=0, high=1, tune=(0.005, 0.5))
+    epsilon_decay_steps: int = param(10_000, "Env steps over which ε falls linearly.", low=0)
+    epsilon_alpha: float = param(0.0, "The envs' final ε range from epsilon_end to its power 1 + α.", low=0)
     evaluation_epsilon: float = param(0.0, "The chance of a random action in evaluation.", low=0, high=1)
 
     batch_size: int = param(64, "Transitions in a gradient step.", low=1)
@@ -69,16 +79,31 @@ class DQN(Checked):
     prioritized: bool = param(False, "Sample transitions by their TD error.")
     priority_exponent: float = param(0.6, "α: 0 is uniform, 1 is proportional.", low=0)
     importance_sampling_exponent: float = param(0.4, "β at the start. It rises to 1 over the run.", low=0, high=1)
+    actor_priorities: bool = param(False, "With `prioritized`, new transitions get their error, not the largest.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.v_min >= self.v_max:
+            raise InputError(f"DQN.v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         num_actions = require_one_choice(self, spec)
-        encode = torso or nets.default_torso(spec.observations, self.hidden_sizes)
-        return Networks(lambda o: nets.q_head(encode(o), num_actions, self.dueling), spec.actions.shape)
+        noisy_sizes = self.hidden_sizes[-1:] if self.noisy and not torso else ()
+        encode = torso or nets.default_torso(spec.observations, self.hidden_sizes[: -1 if noisy_sizes else None])
+        num_atoms = None if self.head == "scalar" else self.num_atoms
+
+        def q(observation: Tree) -> Array:
+            features = encode(observation)
+            for size in noisy_sizes:
+                features = jax.nn.relu(nets.NoisyLinear(size, self.noise_scale)(features))
+            return nets.q_head(features, num_actions, self.dueling, num_atoms, self.noise_scale if self.noisy else None)
+
+        return Networks(q, spec.actions.shape)
 
     def replay(self, spec: EnvironmentSpec) -> Table:
         return Table(
             windows=Transitions(self.n_step),
-            sampler=Prioritized(self.priority_exponent) if self.prioritized else Uniform(),
+            sampler=Prioritized(self.priority_exponent, self.actor_priorities) if self.prioritized else Uniform(),
             batch_size=self.batch_size,
             capacity=self.max_replay_size,
             min_size=self.min_replay_size,
@@ -86,11 +111,19 @@ class DQN(Checked):
             updates_per_step=self.num_sgd_steps_per_step,
         )
 
-    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        params = hk.transform(networks.q).init(key, zeros(spec.observations, 1))
-        return State(params, params, Adam(self.learning_rate).init(params), jnp.int32(0))
+    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> ql.State:
+        q, observation = hk.transform(networks.q), zeros(spec.observations, 1)
+        params = q.init(key, observation)
+        found = jax.eval_shape(q.apply, params, key, observation).shape
+        needed = (1, require_one_choice(self, spec), self.num_atoms)[: 2 if self.head == "scalar" else 3]
+        if found != needed:
+            raise InputError(
+                f"For one observation, a {self.head} head needs outputs of shape {needed}, but the network gives "
+                f"{found}. Change the network, or return only a Torso from network_factory."
+            )
+        return ql.State(params, params, Adam(self.learning_rate).init(params), jnp.int32(0))
 
-    def policy(self, state: State) -> hk.Params:
+    def policy(self, state: ql.State) -> hk.Params:
         return state.params
 
     def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
@@ -107,53 +140,65 @@ class DQN(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Array, Tree, Tree]:
-        decayed = jnp.minimum(context.env_steps / self.epsilon_decay_steps, 1)
-        epsilon = self.epsilon_start + decayed * (self.epsilon_end - self.epsilon_start)
-        epsilon = self.evaluation_epsilon if evaluation else epsilon
-        q = _q(networks, policy, step.observation)
-        noise = jax.random.uniform(key, (len(q), 1 + q.shape[1]))
-        action = _best(jnp.where(noise[:, :1] < epsilon, noise[:, 1:], q), step.observation)
+        epsilon = self.evaluation_epsilon if evaluation else ql.exploration_rate(self, context)
+        q = self._form.q(self._outputs(networks, policy, step.observation, None if evaluation else key, 0))
+        action = ql.epsilon_greedy(q, step.observation, epsilon, key)
         return action.reshape(-1, *networks.action_shape), carry, ()
 
-    def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
-        o_tm1, a_tm1, r_t, discount_t, o_t = n_step_transition(batch, self.discount, self.max_abs_reward)
-        q_t = _q(networks, state.target_params, o_t)
-        a_t = _best(_q(networks, state.params, o_t) if self.double_q else q_t, o_t)
-        target = r_t + discount_t * _select(q_t, a_t)
+    def update(self, networks: Networks, state: ql.State, batch: Batch, key: Array, context: Context) -> Update:
         weight = 1.0
         if self.prioritized:
-            beta = self.importance_sampling_exponent + context.progress * (1 - self.importance_sampling_exponent)
-            weight = (batch.probability.min() / batch.probability) ** beta
+            weight = ql.importance_weights(batch.probability, self.importance_sampling_exponent, context)
 
-        def loss(params: hk.Params) -> tuple[Array, Array]:
-            q_tm1 = _select(_q(networks, params, o_tm1), a_tm1.reshape(-1))
-            if self.huber_loss_parameter is None:
-                return jnp.mean(weight * optax.l2_loss(q_tm1, target)), q_tm1
-            return jnp.mean(weight * optax.huber_loss(q_tm1, target, delta=self.huber_loss_parameter)), q_tm1
+        def loss(params: hk.Params) -> tuple[Array, tuple[Array, Array]]:
+            losses, priorities, q = self._losses(networks, params, state.target_params, batch, key)
+            return jnp.mean(weight * losses), (priorities, q)
 
-        (value, q_tm1), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
-        learning_rate = self.learning_rate * (1 + context.progress * (self.final_learning_rate_scale - 1))
-        adam = Adam(learning_rate, self.max_gradient_norm, self.adam_epsilon)
-        params, optimizer = adam.step(state.params, gradients, state.optimizer)
-        steps = state.steps + 1
-        target_params = optax.periodic_update(params, state.target_params, steps, self.target_update_period)
+        (value, (priorities, q)), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
         return Update(
-            State(params, target_params, optimizer, steps),
-            metrics={"loss": value, "q": q_tm1.mean()},
-            priorities=jnp.abs(target - q_tm1) if self.prioritized else None,
+            ql.descend(self, state, gradients, context),
+            metrics={"loss": value, "q": q.mean()},
+            priorities=priorities if self.prioritized else None,
         )
 
+    def priorities(self, networks: Networks, policy: hk.Params, batch: Batch, key: Array, context: Context) -> Array:
+        """An actor has no target network, so its policy stands in for that too."""
+        return self._losses(networks, policy, policy, batch, key)[1]
 
-def _q(networks: Networks, params: hk.Params, observation: Tree) -> Array:
-    return hk.transform(networks.q).apply(params, None, observation)
+    def _losses(
+        self, networks: Networks, params: hk.Params, target_params: hk.Params, batch: Batch, key: Array
+    ) -> tuple[Array, Array, Array]:
+        """Each transition's loss, priority and action value."""
+        transition = n_step_transition(batch, self.discount, self.max_abs_reward)
+        transition = transition._replace(a_tm1=transition.a_tm1.reshape(-1))
+        target = self._target(networks, jax.lax.stop_gradient(params), target_params, transition, key)
+        outputs = ql.select(self._outputs(networks, params, transition.o_tm1, key, 0), transition.a_tm1)
+        return *self._form.loss(outputs, target), self._form.q(outputs)
 
+    def _target(
+        self, networks: Networks, params: hk.Params, target_params: hk.Params, transition: Transition, key: Array
+    ) -> Array:
+        o_tm1, a_tm1, r_t, discount_t, o_t = transition
+        outputs_t = self._outputs(networks, target_params, o_t, key, 1)
+        q_t = self._form.q(self._outputs(networks, params, o_t, key, 2) if self.double_q else outputs_t)
+        if not self.munchausen:
+            pi_t = jax.nn.one_hot(ql.greedy(q_t, o_t), q_t.shape[-1])
+            return self._form.target(outputs_t, pi_t, r_t, discount_t)
 
-def _best(scores: Array, observation: Tree) -> Array:
-    """The legal action with the highest score."""
-    legal = action_mask(observation)
-    return jnp.argmax(scores if legal is None else jnp.where(legal, scores, -jnp.inf), axis=-1)
+        # Vieillard et al., eq. 2, with τ ln π clipped below at their l₀ = -1.
+        tau, q_tm1 = self.entropy_temperature, self._form.q(self._outputs(networks, target_params, o_tm1, key, 3))
+        log_pi_tm1, log_pi_t = ql.log_softmax_policy(q_tm1, o_tm1, tau), ql.log_softmax_policy(q_t, o_t, tau)
+        bonus = self.munchausen_coefficient * jnp.maximum(tau * ql.select(log_pi_tm1, a_tm1), -1)
+        entropy_t = -jnp.sum(jnp.exp(log_pi_t) * log_pi_t, axis=-1)
+        return self._form.target(outputs_t, jnp.exp(log_pi_t), r_t + bonus + discount_t * tau * entropy_t, discount_t)
 
+    def _outputs(self, networks: Networks, params: hk.Params, observation: Tree, key: Array, draw: int) -> Array:
+        """[B, A, K], where K is 1 for a scalar head. Each `draw` from a key has its own noise."""
+        key = jax.random.fold_in(key, draw) if self.noisy and key is not None else None
+        return jnp.atleast_3d(hk.transform(networks.q).apply(params, key, observation))
 
-def _select(q: Array, action: Array) -> Array:
-    """q[i, action[i]], without a gather, whose gradient is a slow scatter."""
-    return jnp.sum(q * jax.nn.one_hot(action, q.shape[-1]), axis=-1)
+    @property
+    def _form(self) -> ql.Quantiles | ql.Categorical:
+        if self.head == "categorical":
+            return ql.Categorical(self.value_rescaling, jnp.linspace(self.v_min, self.v_max, self.num_atoms))
+        return ql.Quantiles(self.value_rescaling, self.huber_loss_parameter)

@@ -1,0 +1,21 @@
+"""Trains R2D2. Try `python run_r2d2.py --run_distributed`, or `--help` for every flag."""
+
+from rltoolkit import cli, environments, experiments
+from rltoolkit.agents import r2d2
+
+
+def main() -> None:
+    flags = cli.parse_flags("r2d2")
+    config = experiments.ExperimentConfig(
+        agent=r2d2.R2D2(**flags.hyperparameters),
+        # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.
+        environment_factory=environments.NamedEnvironment(flags.env_name),
+        # Without a factory the spec picks the networks: an MLP for vectors, a CNN for images.
+        network_factory=None,
+        **flags.settings,
+    )
+    cli.train(config, flags)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,22 @@
+"""Trains Rainbow. Try `python run_rainbow.py --run_distributed`, or `--help` for every flag."""
+
+from rltoolkit import cli, environments, experiments
+from rltoolkit.agents import dqn
+
+
+def main() -> None:
+    flags = cli.parse_flags("rainbow")
+    config = experiments.ExperimentConfig(
+        # The switches that make this form of DQN are in its preset, agents/presets/rainbow.toml.
+        agent=dqn.DQN(**flags.hyperparameters),
+        # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.
+        environment_factory=environments.NamedEnvironment(flags.env_name),
+        # Without a factory the spec picks the networks: an MLP for vectors, a CNN for images.
+        network_factory=None,
+        **flags.settings,
+    )
+    cli.train(config, flags)
+
+
+if __name__ == "__main__":
+    main()

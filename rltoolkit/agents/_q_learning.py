@@ -1,0 +1,135 @@
+"""The parts of Q-learning that DQN and R2D2 share. An `agent` is either: they name their settings alike."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import optax
+
+from rltoolkit.agents._actions import action_mask
+from rltoolkit.agents._distributional import project, quantile_loss
+from rltoolkit.agents._optimizers import Adam
+from rltoolkit.agents._protocol import Context
+from rltoolkit.specs import Array, Tree
+
+_SLOPE = 1e-3  # the ε of value rescaling, as in R2D2
+
+
+class State(NamedTuple):
+    params: hk.Params
+    target_params: hk.Params
+    optimizer: optax.OptState
+    steps: Array
+
+
+def descend(agent: Any, state: State, gradients: hk.Params, context: Context) -> State:
+    """One gradient step, and a copy to the target network if one is due."""
+    learning_rate = agent.learning_rate * (1 + context.progress * (agent.final_learning_rate_scale - 1))
+    adam = Adam(learning_rate, agent.max_gradient_norm, agent.adam_epsilon)
+    params, optimizer = adam.step(state.params, gradients, state.optimizer)
+    steps = state.steps + 1
+    target_params = optax.periodic_update(params, state.target_params, steps, agent.target_update_period)
+    return State(params, target_params, optimizer, steps)
+
+
+def rescale(value: Array) -> Array:
+    """h(x) = sign(x) (√(|x| + 1) − 1) + εx, which tames returns without clipping rewards (Pohlen et al., 2018)."""
+    return jnp.sign(value) * (jnp.sqrt(jnp.abs(value) + 1) - 1) + _SLOPE * value
+
+
+def unscale(scaled: Array) -> Array:
+    """The inverse of `rescale`, in a form that loses no precision to cancellation."""
+    constant = jnp.abs(scaled) + 1 + _SLOPE
+    root = 2 * constant / (1 + jnp.sqrt(1 + 4 * _SLOPE * constant))
+    return jnp.sign(scaled) * (root**2 - 1)
+
+
+def greedy(scores: Array, observation: Tree) -> Array:
+    """The legal action with the highest score."""
+    legal = action_mask(observation)
+    return jnp.argmax(scores if legal is None else jnp.where(legal, scores, -jnp.inf), axis=-1)
+
+
+def epsilon_greedy(q: Array, observation: Tree, epsilon: Array, key: Array) -> Array:
+    """For q [B, A], and one ε or one for each slot. Random actions are legal too."""
+    noise = jax.random.uniform(key, (len(q), 1 + q.shape[1]))
+    return greedy(jnp.where((noise[:, 0] < epsilon)[:, None], noise[:, 1:], q), observation)
+
+
+def exploration_rate(agent: Any, context: Context) -> Array:
+    """Falls linearly to epsilon_end ** (1 + α rank), which is Ape-X's ε (Horgan et al., 2018, section 4.1)."""
+    end = agent.epsilon_end ** (1 + agent.epsilon_alpha * context.rank) if agent.epsilon_alpha else agent.epsilon_end
+    if not agent.epsilon_decay_steps:
+        return end
+    return end + jnp.maximum(1 - context.env_steps / agent.epsilon_decay_steps, 0) * (agent.epsilon_start - end)
+
+
+def log_softmax_policy(q: Array, observation: Tree, temperature: Array) -> Array:
+    """Over the legal actions. It stays finite where none is legal, as at the end of a game."""
+    legal = action_mask(observation)
+    return jax.nn.log_softmax(q / temperature if legal is None else jnp.where(legal, q / temperature, -1e30))
+
+
+def importance_weights(probability: Array, initial_exponent: Array, context: Context) -> Array:
+    """Undoes the bias of priorities, fully by the end of the run (Schaul et al., 2016, section 3.4)."""
+    return (probability.min() / probability) ** (initial_exponent + context.progress * (1 - initial_exponent))
+
+
+def select(values: Array, action: Array) -> Array:
+    """The action's entry in values [..., A] or [..., A, K], without a gather, whose gradient is a slow scatter."""
+    chosen = jax.nn.one_hot(action, values.shape[action.ndim])
+    return jnp.sum(values * (chosen if chosen.ndim == values.ndim else chosen[..., None]), axis=action.ndim)
+
+
+@dataclasses.dataclass(frozen=True)
+class Quantiles:
+    """Outputs [N, A, K] that are equally likely returns (Dabney et al., 2018). With K = 1, the mean return."""
+
+    rescaled: bool
+    huber_parameter: float | None
+
+    def q(self, outputs: Array) -> Array:
+        """Mean returns, in the units of the rewards."""
+        return (unscale(outputs) if self.rescaled else outputs).mean(axis=-1)
+
+    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array) -> Array:
+        """[N, K]: a reward, then the returns of the policy pi_t [N, A]."""
+        returns_t = jnp.sum(pi_t[..., None] * (unscale(outputs_t) if self.rescaled else outputs_t), axis=1)
+        target = r_t[:, None] + discount_t[:, None] * returns_t
+        return rescale(target) if self.rescaled else target
+
+    def loss(self, outputs: Array, target: Array) -> tuple[Array, Array]:
+        """The losses and priorities [N] of the outputs [N, K] for the actions taken."""
+        if outputs.shape[-1] > 1:
+            loss = quantile_loss(outputs, target, self.huber_parameter or 1.0)
+            return loss, loss
+        error = (target - outputs)[:, 0]
+        loss = error**2 / 2 if self.huber_parameter is None else optax.huber_loss(error, delta=self.huber_parameter)
+        return loss, jnp.abs(error)
+
+
+@dataclasses.dataclass(frozen=True)
+class Categorical:
+    """Outputs [N, A, K] that are the logits of fixed returns (Bellemare et al., 2017). Used as `Quantiles` is."""
+
+    rescaled: bool
+    support: Array  # [K], rescaled if the values are
+
+    @property
+    def returns(self) -> Array:
+        return unscale(self.support) if self.rescaled else self.support
+
+    def q(self, outputs: Array) -> Array:
+        return jnp.sum(jax.nn.softmax(outputs) * self.returns, axis=-1)
+
+    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array) -> Array:
+        probabilities = jnp.sum(pi_t[..., None] * jax.nn.softmax(outputs_t), axis=1)
+        # Rescaling only spaces the atoms unevenly. Projecting in the units of the rewards keeps the mean.
+        return project(r_t[:, None] + discount_t[:, None] * self.returns, probabilities, self.returns)
+
+    def loss(self, outputs: Array, target: Array) -> tuple[Array, Array]:
+        """The KL divergence is also the priority, as in Rainbow."""
+        divergence = jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(outputs), axis=-1)
+        return divergence, jnp.maximum(divergence, 0)
