@@ -37,7 +37,7 @@ class Actor:
         self.reseed(seed)
         self.set_progress(0, 0.0)
         step = blank_step(model.env_spec, self._num_envs)
-        self._act = jax.jit(self.act).lower(model.policy_shapes, self._memory, step, self._context).compile()
+        self._act = _jax.jit(self.act).lower(model.policy_shapes, self._memory, step, self._context).compile()
 
     def reseed(self, seed: int) -> None:
         """Forgets all memory and starts a new random stream."""

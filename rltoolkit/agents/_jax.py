@@ -7,10 +7,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit.agents import _compilation_cache
 from rltoolkit.specs import Array, Tree
 
 # Every result is read at once, so handing a call to another thread only adds latency.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
+def jit(function: Callable[..., Any]) -> Any:
+    """`jax.jit` with a cache on disk, and with XLA's older CPU runtime where it still exists.
+
+    That runtime compiles a whole program into one function. The newer one dispatches each operation, which
+    makes a small gradient step half as slow again.
+    """
+    _compilation_cache.enable()
+    options = {"xla_cpu_use_thunk_runtime": False} if jax.__version_info__ < (0, 7) else None
+    return jax.jit(function, compiler_options=options)
 
 
 def key_data(seed: int | list[int]) -> np.ndarray:

@@ -52,8 +52,8 @@ class Learner:
         self._model, self._batch_size = model, batch_size
         self._metric_names: list[str] = []
         self._gradient_steps = 1
-        self.learned = Learned(jax.jit(model.init)(_jax.key_data([seed, 0])), _jax.key_data([seed, 1]))
-        self._jitted = jax.jit(self._updates)
+        self.learned = Learned(_jax.jit(model.init)(_jax.key_data([seed, 0])), _jax.key_data([seed, 1]))
+        self._jitted = _jax.jit(self._updates)
 
         schema, scalars = model.row_format.schema, np.zeros(3, np.float32)
 
