@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
 from rltoolkit.agents._actions import action_mask
 from rltoolkit.agents._distributional import project, quantile_loss
 from rltoolkit.agents._optimizers import Adam
 from rltoolkit.agents._protocol import Context
-from rltoolkit.specs import Array, Tree
+from rltoolkit.specs import Array, ArraySpec, Tree
 
 _SLOPE = 1e-3  # the ε of value rescaling, as in R2D2
 
@@ -32,6 +33,19 @@ def descend(agent: Any, state: State, gradients: hk.Params, context: Context) ->
     steps = state.steps + 1
     target_params = optax.periodic_update(params, state.target_params, steps, agent.target_update_period)
     return State(params, target_params, optimizer, steps)
+
+
+def scale_to_bounds(specs: Tree, observation: Tree) -> Tree:
+    """Maps each float that has two distinct, finite bounds to [-1, 1]."""
+
+    def scale(spec: ArraySpec, value: Array) -> Array:
+        if spec.discrete or spec.dtype.kind != "f":
+            return value
+        usable = spec.bounded & (spec.minimum < spec.maximum)
+        low, high = np.where(usable, spec.minimum, -1), np.where(usable, spec.maximum, 1)
+        return (value - (high + low) / 2) * (2 / (high - low))
+
+    return jax.tree.map(scale, specs, observation)
 
 
 def rescale(value: Array) -> Array:

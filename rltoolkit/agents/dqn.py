@@ -55,6 +55,7 @@ class DQN(Checked):
     entropy_temperature: float = param(0.03, "τ of Munchausen's softmax.", above=0, tune=(0.003, 0.3))
 
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the torso's dense layers.", low=1)
+    scale_observations: bool = param(False, "Map observations to [-1, 1] by the bounds of their space.", fixed=True)
     dueling: bool = param(True, "Predict a state value and advantages.")
     head: Literal["scalar", "categorical", "quantile"] = param(
         "scalar", "Predict the mean return, or its distribution in one of two forms.", fixed=True
@@ -93,6 +94,8 @@ class DQN(Checked):
         num_atoms = None if self.head == "scalar" else self.num_atoms
 
         def q(observation: Tree) -> Array:
+            if self.scale_observations:
+                observation = ql.scale_to_bounds(spec.observations, observation)
             features = encode(observation)
             for size in noisy_sizes:
                 features = jax.nn.relu(nets.NoisyLinear(size, self.noise_scale)(features))

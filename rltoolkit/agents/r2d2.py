@@ -19,6 +19,7 @@ from rltoolkit.agents import Checked, Context, Update, param
 from rltoolkit.agents import _q_learning as ql
 from rltoolkit.agents._actions import require_one_choice
 from rltoolkit.agents._optimizers import Adam
+from rltoolkit.agents._returns import n_step_returns, rewards_of
 from rltoolkit.replay import Batch, Prioritized, Sequences, Table, Uniform
 from rltoolkit.specs import FIRST, Array, EnvironmentSpec, Step, Tree, zeros
 
@@ -52,6 +53,7 @@ class R2D2(Checked):
     target_update_period: int = param(25, "Gradient steps between copies to the target network.", low=1)
 
     hidden_sizes: tuple[int, ...] = param((32,), "Widths of the torso's dense layers.", low=1)
+    scale_observations: bool = param(False, "Map observations to [-1, 1] by the bounds of their space.", fixed=True)
     recurrent_size: int = param(32, "The width of the GRU, and of the dense layer after it.", low=1)
     burn_in_length: int = param(4, "Steps that only refresh the stored state.", low=0)
     trace_length: int = param(16, "Steps that are learned from, after the burn-in.", low=1)
@@ -82,6 +84,8 @@ class R2D2(Checked):
             return nets.q_head(jax.nn.relu(hk.Linear(self.recurrent_size)(features)), num_actions, dueling=True)
 
         def unroll(observation: Tree, action: Array, step_type: Array, core: Array) -> tuple[Array, Array]:
+            if self.scale_observations:
+                observation = ql.scale_to_bounds(spec.observations, observation)
             features = jnp.concatenate([nets.over_time(encode, observation), jax.nn.one_hot(action, num_actions)], -1)
             memory, core = nets.gru(features, step_type, core)
             return nets.over_time(head, jnp.concatenate([features, memory], -1)), core
@@ -139,7 +143,7 @@ class R2D2(Checked):
             return jnp.sum(weight * optax.l2_loss(errors)) / jnp.maximum(real.sum(), 1), (errors, q)
 
         (value, (errors, q)), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
-        q_tm1 = self._form.q(ql.select(q[:-1], _actions(batch)[self.burn_in_length :])[..., None])
+        q_tm1 = self._unscale(ql.select(q[:-1], _actions(batch)[self.burn_in_length :]))
         return Update(
             ql.descend(self, state, gradients, context),
             metrics={"loss": value, "q": jnp.mean(q_tm1, where=real)},
@@ -162,21 +166,20 @@ class R2D2(Checked):
 
     def _errors(self, q: Array, target_q: Array, batch: Batch) -> Array:
         """Double Q-learning's n-step errors [trace_length, N] (section 2.3). They are 0 in padding."""
-        step, action, real = jax.tree.map(
-            lambda leaf: leaf[self.burn_in_length :], (batch.step, _actions(batch), batch.mask)
+        observation, action, rewards = jax.tree.map(
+            lambda leaf: leaf[self.burn_in_length :],
+            (batch.step.observation, _actions(batch), rewards_of(batch, self.discount)),
         )
-        v_t = self._form.q(ql.select(target_q, ql.greedy(q, step.observation))[1:, :, None])
-        returns = _n_step_returns(step.reward[1:], self.discount * step.discount[1:], v_t, real, self.n_step)
+        returns = n_step_returns(rewards, self._unscale(ql.select(target_q, ql.greedy(q, observation))), self.n_step)
         target = ql.rescale(returns) if self.value_rescaling else returns
-        return jnp.where(real, target - ql.select(q[:-1], action), 0)
+        return jnp.where(rewards.mask, target - ql.select(q[:-1], action), 0)
 
     def _priorities(self, errors: Array, batch: Batch) -> Array:
         mean = jnp.abs(errors).sum(axis=0) / jnp.maximum(batch.mask[self.burn_in_length :].sum(axis=0), 1)
         return self.max_priority_weight * jnp.abs(errors).max(axis=0) + (1 - self.max_priority_weight) * mean
 
-    @property
-    def _form(self) -> ql.Quantiles:
-        return ql.Quantiles(self.value_rescaling, None)
+    def _unscale(self, q: Array) -> Array:
+        return ql.unscale(q) if self.value_rescaling else q
 
 
 def _unroll(networks: Networks, params: hk.Params, step: Step, previous: Array, core: Tree) -> tuple[Array, Tree]:
@@ -186,10 +189,3 @@ def _unroll(networks: Networks, params: hk.Params, step: Step, previous: Array, 
 
 def _actions(batch: Batch) -> Array:
     return batch.action.reshape(batch.mask.shape)
-
-
-def _n_step_returns(r_t: Array, discount_t: Array, v_t: Array, real: Array, n: int) -> Array:
-    returns = r_t + discount_t * v_t
-    for _ in range(n - 1):
-        returns = r_t + discount_t * jnp.concatenate([jnp.where(real[1:], returns[1:], v_t[:-1]), v_t[-1:]])
-    return returns
