@@ -1,5 +1,6 @@
 """The adder: buffers validated rows, and writes them to replay as windows."""
 
+import itertools
 from typing import Any
 
 import dm_env
@@ -7,19 +8,21 @@ import numpy as np
 
 from rltoolkit._arrays import flatten_like, unflatten
 from rltoolkit._errors import TimestepError
-from rltoolkit.adders._validation import Contents, Order
+from rltoolkit.adders._validation import Contents, EpisodeLimit, Order
 from rltoolkit.adders._windows import Cutter, Spans
 from rltoolkit.environments._serial import from_timestep, scalars
-from rltoolkit.replay import RowFormat, Unrolls
+from rltoolkit.replay import Episodes, RowFormat, Unrolls
 from rltoolkit.replay._rows import PAD, Chunk, Writer, compact
-from rltoolkit.specs import IDLE, ArraySpec, Step, Tree
+from rltoolkit.specs import IDLE, LAST, MID, ArraySpec, Step, Tree
+
+_ID_OFFSETS = itertools.count(step=2**44)  # adders that share a writer must not share row ids
 
 
 class Adder:
     """Turns the timesteps of a batch of envs into transitions, sequences, episodes or unrolls.
 
-    It takes batched `Step`s, or the plain `dm_env.TimeStep`s of a single env. A call that raises changes
-    nothing. Values are copied, so the caller may reuse its arrays.
+    It takes batched `Step`s, or the plain `dm_env.TimeStep`s of a single env. A call that is refused with a
+    `TimestepError` changes nothing. Values are copied, so the caller may reuse its arrays.
 
     Args:
         row_format: What is stored, and how it is cut into windows.
@@ -38,6 +41,9 @@ class Adder:
         self._format, self._writer, self._flush_every = row_format, writer, flush_every
         self._unrolls = isinstance(row_format.windows, Unrolls)
         self._order, self._cutter = Order(num_envs), Cutter(row_format, num_envs)
+        if isinstance(row_format.windows, Episodes):
+            self._order = EpisodeLimit(num_envs, row_format.windows.length)
+        self._id_offset = next(_ID_OFFSETS) % 2**62
         spec, scalar = row_format.spec, ArraySpec((), np.float32)
         step_specs = Step(ArraySpec((), np.int8), scalar, scalar, spec.observations)
         self._step_checks = [Contents(name, specs, num_envs) for name, specs in step_specs._asdict().items()]
@@ -54,10 +60,10 @@ class Adder:
         self._fields = {name: ring[name] for ring in (self._rows, self._heads) for name in ring.dtype.names or ()}
         self._calls = self._unflushed = 0
         self._idle_counts: np.ndarray | None = None  # until a slot idles, all are at position _calls
-        self._acting: np.ndarray | None = None  # the slots that reported last time, or None for all
+        self._acting: np.ndarray | None = None  # the slots with no action pending, or None for all
 
     def add_first(self, timestep: Step | dm_env.TimeStep) -> None:
-        """Starts episodes, with the result of the env's `reset`."""
+        """Starts episodes, with the result of the env's `reset`. In a `Step`, the other slots are IDLE."""
         self._append({}, timestep)
 
     def add(self, action: Tree, next_timestep: Step | dm_env.TimeStep, extras: Tree = (), carry: Tree = ()) -> None:
@@ -85,6 +91,11 @@ class Adder:
         outcome: dict[str, Any] = {}
         for contents, part in zip(self._step_checks, step, strict=True):
             contents.check(part, outcome)
+        if not choice and (stepped := np.flatnonzero(np.isin(outcome["step_type"], (MID, LAST)))).size:
+            raise TimestepError(
+                f"Env slot {stepped[0]} gave add_first a timestep that is not FIRST. "
+                "Pass it to add, with the action that led to it."
+            )
         self._order.advance(outcome["step_type"])
 
         if self._idle_counts is None and IDLE not in outcome["step_type"].tobytes():
@@ -101,8 +112,9 @@ class Adder:
     def _append_unevenly(self, choice: dict[str, Any], outcome: dict[str, Any]) -> None:
         cells, idle = self._counts() % self._ring, outcome["step_type"] == IDLE
         acting = np.arange(len(idle)) if self._acting is None else self._acting
-        self._acting = np.flatnonzero(~idle)
-        for slots, values in ((acting, choice), (self._acting, outcome)):
+        reporting = np.flatnonzero(~idle)
+        self._acting = reporting if choice else np.union1d(acting, reporting)  # add_first leaves no action pending
+        for slots, values in ((acting, choice), (reporting, outcome)):
             for name, value in values.items():
                 self._fields[name][cells[slots], slots] = value if name == "version" else value[slots]
         self._idle_counts = idle.astype(np.int64) if self._idle_counts is None else self._idle_counts + idle
@@ -122,7 +134,7 @@ class Adder:
         ids, windows = compact(np.where(real, positions * num_envs + spans.slot[:, None], PAD))
         first_action = np.maximum(spans.start - self._format.windows.burn_in, spans.lowest) + 1
         heads = self._heads.take((first_action * num_envs + spans.slot) % period)
-        chunk = Chunk(self._rows.take(ids % period), windows, heads, row_ids=ids, id_period=period)
+        chunk = Chunk(self._rows.take(ids % period), windows, heads, row_ids=ids + self._id_offset, id_period=period)
         self.inserted += self._writer.write(chunk)
 
     def _as_step(self, timestep: dm_env.TimeStep) -> Step:

@@ -43,6 +43,24 @@ class Order:
             raise TimestepError(f"Env slot {slot} gave the unknown step type {step_type[slot]}.")
 
 
+class EpisodeLimit(Order):
+    """Also refuses a step after which an episode could not end within `limit` steps."""
+
+    def __init__(self, num_envs: int, limit: int) -> None:
+        super().__init__(num_envs)
+        self._limit, self._lengths = limit, np.zeros(num_envs, np.int64)
+
+    def advance(self, step_type: np.ndarray) -> None:
+        lengths = np.where(step_type == LAST, 0, self._lengths + (step_type == MID))
+        if lengths.max() >= self._limit:
+            raise TimestepError(
+                f"An episode of env slot {lengths.argmax()} is longer than the {self._limit} steps that replay "
+                "has room for. Raise the length of Episodes, or give the env a time limit."
+            )
+        super().advance(step_type)
+        self._lengths = lengths
+
+
 class Contents:
     """Checks one batched part of a row, such as the observation, against its specs."""
 

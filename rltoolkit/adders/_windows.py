@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltoolkit._errors import TimestepError
-from rltoolkit.replay import Episodes, RowFormat
+from rltoolkit.replay import RowFormat
 from rltoolkit.specs import FIRST, LAST
 
 _NEVER = np.iinfo(np.int64).max
@@ -51,8 +50,6 @@ class Cutter:
         types = step_types[positions % len(step_types), self._slots]
         starts = np.maximum.accumulate(np.where(exists & (types == FIRST), positions, self._episode_start))
         ends = np.minimum.accumulate(np.where(exists & (types == LAST), positions, _NEVER)[::-1])[::-1]
-        if isinstance(self._windows, Episodes):
-            _refuse_long_episodes(exists & (positions - starts >= length) & (types != LAST), length)
 
         settled = (ends < _NEVER) | (positions + length < counts)
         self._next = self._next + settled.sum(axis=0)
@@ -61,11 +58,3 @@ class Cutter:
         if stride > 1:
             chosen &= (positions - starts) % stride == 0
         return Spans(np.nonzero(chosen)[1], positions[chosen], starts[chosen], ends[chosen])
-
-
-def _refuse_long_episodes(too_long: np.ndarray, length: int) -> None:
-    if too_long.any():
-        raise TimestepError(
-            f"An episode of env slot {np.nonzero(too_long)[1][0]} is longer than the {length} steps that replay "
-            "has room for. Raise the length of Episodes, or give the env a time limit."
-        )

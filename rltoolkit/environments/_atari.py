@@ -8,7 +8,7 @@ import numpy as np
 
 from rltoolkit._errors import InputError
 from rltoolkit.environments._vector import VectorBatch
-from rltoolkit.specs import ArraySpec, Step, Tree
+from rltoolkit.specs import ArraySpec, Tree
 
 _MULTIPLAYER = ("combat", "joust", "maze_craze", "warlords")  # ALE has their ROMs, but no game for one player
 
@@ -60,9 +60,10 @@ class Atari(VectorBatch):
         self._life_loss_ends_return = life_loss_ends_return
         self._lives = np.zeros(num_envs, int)
 
-    def reset(self) -> Step:
-        self._lives[:] = 0
-        return super().reset()
+    def _reset(self) -> tuple[Any, dict[str, Any]]:
+        observation, info = super()._reset()
+        self._lives = info["lives"].copy()
+        return observation, info
 
     def _observe(self, observation: np.ndarray, info: dict[str, Any]) -> Tree:
         return observation[:, 0].copy()

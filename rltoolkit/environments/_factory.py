@@ -92,13 +92,11 @@ def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_env
         if name in signature.parameters and signature.parameters[name].kind != inspect.Parameter.POSITIONAL_ONLY
     }
     positional = () if "seed" in keywords else (seed,)
-    try:
-        signature.bind(*positional, **keywords)
-    except TypeError:
+    if not _fits(signature, positional, keywords):
         raise InputError(
             f"The environment factory {describe(factory)} has the parameters {signature}. It must take `seed`, "
             "as in `lambda seed: make_env()`, and may take `env_index`, `evaluation` and `num_envs`."
-        ) from None
+        )
     env = factory(*positional, **keywords)
     if not isinstance(env, _ENVIRONMENTS):
         raise InputError(
@@ -106,6 +104,16 @@ def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_env
             "a Gymnasium vector env or a dm_env.Environment."
         )
     return env
+
+
+def _fits(signature: inspect.Signature, positional: tuple[int, ...], keywords: dict[str, Any]) -> bool:
+    """An optional parameter under another name is not the seed: in `partial(gymnasium.make, id)` it is a time limit."""
+    try:
+        bound = signature.bind(*positional, **keywords).arguments
+    except TypeError:
+        return False
+    by_position = [signature.parameters[name] for name in bound if name not in keywords]
+    return all(each.default is each.empty or each.name == "seed" for each in by_position)
 
 
 def _refuse_shared(factory: Factory, envs: Sequence[Any]) -> None:

@@ -17,6 +17,7 @@ from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
 
 _Timestep = tuple[int, Any, Any, Any]  # step type, reward, discount, observation
 _FLOAT32 = np.dtype(np.float32)
+_NUMBERS = (float, int, np.floating, np.integer)
 
 
 class _Gymnasium:
@@ -86,7 +87,7 @@ def scalars(values: Sequence[Any], name: str) -> np.ndarray:
                 f"Env slot {slot} gave None as its {name} in mid-episode. The likely cause is a shared env, "
                 "which something else has reset. Make the factory build a new env on every call."
             )
-        if type(value) is not float:
+        if not isinstance(value, _NUMBERS):
             conform(value, (), _FLOAT32, f"The {name} of env slot {slot}")
     return np.array(values, _FLOAT32)
 
@@ -109,6 +110,9 @@ class SerialBatch(BatchedEnvironment):
                 )
         self._leaves = named_leaves("observation", self.spec.observations)
         self._step_types = [LAST] * self.num_envs
+        specs = self.spec.observations  # one array, in a dtype that needs no check, takes the fast way in
+        dtypes = [specs.dtype] if isinstance(specs, ArraySpec) else []
+        self._trusted_dtypes = [*dtypes, np.dtype(np.float64)] if _FLOAT32 in dtypes else dtypes
 
     def reset(self) -> Step:
         self._step_types = [LAST] * self.num_envs
@@ -126,7 +130,6 @@ class SerialBatch(BatchedEnvironment):
     def _advance(self, actions: Sequence[Any]) -> Step:
         specs, step_types = self.spec.observations, self._step_types
         buffers = [np.empty((self.num_envs, *spec.shape), spec.dtype) for spec in self._leaves.values()]
-        plain = isinstance(specs, ArraySpec)
         rewards, discounts = [], []
         for index, slot in enumerate(self._slots):
             timestep = slot.reset() if step_types[index] == LAST else slot.step(actions[index])
@@ -134,7 +137,7 @@ class SerialBatch(BatchedEnvironment):
             rewards.append(reward)
             discounts.append(discount)
             # Copy now: the env may rewrite its array, even from another instance.
-            if plain and type(seen) is np.ndarray and seen.shape == specs.shape and seen.dtype == specs.dtype:
+            if type(seen) is np.ndarray and seen.dtype in self._trusted_dtypes and seen.shape == specs.shape:
                 buffers[0][index] = seen
             else:
                 self._store(seen, buffers, index)

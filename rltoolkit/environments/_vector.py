@@ -1,10 +1,12 @@
 """Adapts a Gymnasium vector env, under any of its three autoreset modes."""
 
+import copy
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tree
-from gymnasium.vector import AutoresetMode
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rltoolkit._arrays import conform, conform_tree
 from rltoolkit._errors import InputError
@@ -32,6 +34,8 @@ class VectorBatch(BatchedEnvironment):
         self.spec = environment_spec(env.single_observation_space, env.single_action_space)
         self._env, self._seed = env, seed
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
+            env.unwrapped.envs = [_KeepFinalStep(member) for member in env.unwrapped.envs]
         self._ended = np.zeros(self.num_envs, bool)
         self._first_observation: Tree = None  # of the slots that ended, until it is reported
         self._waiting_action: Tree = None
@@ -116,3 +120,13 @@ class VectorBatch(BatchedEnvironment):
 
     def close(self) -> None:
         self._env.close()
+
+
+class _KeepFinalStep(gymnasium.Wrapper):
+    """Same-step autoreset makes no copy of the final observation, so an env that reuses its array would spoil it."""
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        if terminated or truncated:
+            observation = copy.deepcopy(observation)
+        return observation, reward, terminated, truncated, info
