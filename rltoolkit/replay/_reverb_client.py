@@ -60,6 +60,8 @@ class ReverbReplay:
 
     def clear(self) -> None:
         self._forget_samples()
+        for writer in self._writers:
+            writer._held = writer._held[:0]
         self._call("clear", lambda: self._client.Reset(TABLE))
 
     def close(self) -> None:
@@ -146,10 +148,8 @@ class _Writer:
         self._replay, self._layout, self._schema = replay, replay._layout, replay._schema
         self._held = np.zeros((0, self._layout.window_bytes), np.uint8)  # too few to fill an item
         self._references: collections.OrderedDict[int, Any] = collections.OrderedDict()  # of the latest rows
-        self._remembered = 2 * replay._num_envs * self._schema.length + 64
-        alive = self._remembered + self._schema.length if self._layout.shares_rows else 1
-        self._stream = replay._client.NewTrajectoryWriter(core().ConstantChunkerOptions(1, alive), False)
         self._in_flight = 0
+        self._open(2 * replay._num_envs * self._schema.length + 64)
 
     def write(self, chunk: Chunk) -> int:
         given = (
@@ -170,6 +170,13 @@ class _Writer:
             self._stream.Close()  # without a flush, which could block
             self._stream = None
 
+    def _open(self, remembered: int) -> None:
+        """Each request names every row that is kept alive, so no more are kept than windows can still share."""
+        self._remembered = remembered
+        self._references.clear()
+        alive = remembered + self._schema.length if self._layout.shares_rows else 1
+        self._stream = self._replay._client.NewTrajectoryWriter(core().ConstantChunkerOptions(1, alive), False)
+
     def _write_packed(self, chunk: Chunk, priorities: list[float]) -> int:
         per_item = self._layout.per_item
         data = self._layout.pack(chunk.dense(self._schema), chunk.heads)
@@ -186,6 +193,9 @@ class _Writer:
         return len(data) * per_item
 
     def _write_shared(self, chunk: Chunk, priorities: list[float]) -> int:
+        if chunk.row_ids is None and (reach := _reach(chunk.windows)) > self._remembered:
+            self.close()  # an export interleaves the windows of every actor
+            self._open(reach)
         references, rows = self._references, as_bytes(chunk.rows)
         ids = range(-len(rows), 0) if chunk.row_ids is None else chunk.row_ids.tolist()
         labels = self._layout.labels(chunk.heads, (chunk.windows != PAD).argmax(axis=1))
@@ -211,3 +221,10 @@ class _Writer:
     def _flush(self, leave: int) -> None:
         self._stream.Flush(leave, int(1000 * self._replay._timeout))
         self._in_flight = leave
+
+
+def _reach(windows: np.ndarray) -> int:
+    """How many of the latest rows must be remembered to send each row of these windows once."""
+    _, first_use, used = np.unique(windows[windows != PAD], return_index=True, return_inverse=True)
+    sent_as = first_use.argsort().argsort()[used]
+    return int((np.maximum.accumulate(sent_as) - sent_as).max(initial=0)) + 1

@@ -96,7 +96,7 @@ class Layout:
 
     def pack(self, rows: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """[W, length] rows and [W] heads as [W, window_bytes]."""
-        return np.concatenate([as_bytes(rows).reshape(len(rows), -1), as_bytes(heads)], axis=1)
+        return np.concatenate([as_bytes(rows).reshape(len(rows), self._row_bytes), as_bytes(heads)], axis=1)
 
     def unpack(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         rows = data[:, : self._row_bytes].reshape(len(data), self._schema.length, -1)

@@ -40,8 +40,9 @@ class ReverbServer:
             _grpc.restrict_to_loopback(port)
             on_error.pop_all()
 
-    def connect(self, timeout: float) -> ReverbReplay:
-        return ReverbReplay(self.address, self._table, self._schema, timeout)
+    def connect(self, timeout: float, num_envs: int = 1) -> ReverbReplay:
+        """A client. `num_envs` is the number of slots in an adder that will write through it."""
+        return ReverbReplay(self.address, self._table, self._schema, timeout, num_envs)
 
     def export(self) -> Iterator[Chunk]:
         """The windows, oldest first. Reverb cannot list a table, so this reads them out of its own checkpoint."""

@@ -7,7 +7,7 @@ import numpy as np
 import tree
 
 from rltoolkit._arrays import named_leaves
-from rltoolkit.replay._table import Table, Windows
+from rltoolkit.replay._table import Table, Unrolls, Windows
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, Array, ArraySpec, EnvironmentSpec, Step, Tree
 
 PAD = -1  # in a window, where there is no row
@@ -40,7 +40,7 @@ class Schema(NamedTuple):
 
     def shares_rows(self, table: Table) -> bool:
         """Whether overlapping windows are large enough that storing a row once beats packing them whole."""
-        return self.row.itemsize >= 1024 and not table.is_queue and self.length > table.windows.stride
+        return self.row.itemsize >= 1024 and not table.is_queue and not isinstance(table.windows, Unrolls)
 
 
 class Chunk(NamedTuple):

@@ -103,6 +103,13 @@ class Table(Checked):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if not isinstance(self.windows, Windows):
+            raise InputError(
+                "Table.windows must be Transitions(...), Sequences(...), Episodes(...) or Unrolls(...), "
+                f"but it is {self.windows!r}."
+            )
+        if not isinstance(self.sampler, Uniform | Prioritized | Queue):
+            raise InputError(f"Table.sampler must be Uniform(), Prioritized() or Queue(), but it is {self.sampler!r}.")
         if self.min_size > self.capacity:
             raise InputError(
                 f"Learning would wait for {self.min_size:,} windows, but replay holds only {self.capacity:,}. "
