@@ -1,0 +1,38 @@
+import haiku as hk
+import jax
+import numpy as np
+import pytest
+
+from rltoolkit.networks import default_torso
+from rltoolkit.specs import ArraySpec, zeros
+
+
+@pytest.mark.parametrize(
+    ("network", "shape", "convolutions", "features"),
+    [
+        ("nature", (84, 84, 4), 3, 7 * 7 * 64),
+        ("nature", (4, 84, 84), 3, 7 * 7 * 64),
+        ("nature", (84, 84), 3, 7 * 7 * 64),
+        ("nature", (10, 10, 4), 1, 8 * 8 * 16),
+        ("nature", (3, 3, 2), 0, 18),
+        ("small", (84, 84, 4), 2, 9 * 9 * 32),
+        ("sample_factory", (72, 128, 3), 3, 3 * 6 * 128),
+        ("resnet", (72, 96, 3), 15, 9 * 12 * 32),
+    ],
+)
+def test_the_shapes_of_the_image_networks(network, shape, convolutions, features):
+    spec = ArraySpec(shape, np.uint8, 0, 255)
+    torso = hk.transform(default_torso(spec, [5], image_network=network).function)
+    params = jax.eval_shape(torso.init, jax.random.key(0), zeros(spec, 2))
+    assert len(params) - 1 == convolutions
+    assert params["linear"]["w"].shape == (features, 5)
+
+
+def test_each_part_of_a_nested_observation_is_encoded_by_its_spec():
+    specs = {
+        "a": (ArraySpec((), np.int32, -1, 1, discrete=True), ArraySpec((2,), np.int8, 0, 1, discrete=True)),
+        "b": ArraySpec((1,), np.uint8, 0, 200),
+        "c": ArraySpec((2, 1), np.float32),
+    }
+    observation = {"a": (np.int32([1]), np.int8([[1, 0]])), "b": np.uint8([[50]]), "c": np.float32([[[7], [-3]]])}
+    assert jax.jit(default_torso(specs, []).function)(observation).tolist() == [[0, 0, 1, 1, 0, 0.25, 7, -3]]
