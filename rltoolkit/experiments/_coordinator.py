@@ -146,7 +146,8 @@ class Coordinator:
         if self._ending:
             return self._finish(*self._ending)
         if self._archive.is_saving():
-            self._saved_at = time.monotonic()  # the period runs between saves, however long they take
+            # However slow the disk is, half a period passes between one save's end and the next one's start.
+            self._saved_at = max(self._saved_at, time.monotonic() - self._settings.checkpoint_every / 2)
         elif time.monotonic() - self._saved_at >= self._settings.checkpoint_every:
             self._save()
         return Waiting("the step limit")

@@ -14,6 +14,7 @@ from rltoolkit.experiments._plan import LOCAL, Plan
 
 # Upper estimates for one node: Courier, Reverb's client or server, and XLA.
 _NODE_THREADS, _NODE_FILES = 50, 32
+_CGROUPS, _MEMBERSHIP = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
 
 
 class Footprint(NamedTuple):
@@ -99,10 +100,9 @@ def _check_files(needed: int) -> None:
 
 def _cgroup_limits(*names: tuple[str, str]) -> Iterator[tuple[int, int]]:
     """Each limit on this process's cgroups and their parents, with its use. Reclaimable cache is not use."""
-    root, membership = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else []:
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
         _, controllers, path = line.split(":", 2)
-        own = root / controllers / path.lstrip("/")
+        own = _CGROUPS / controllers / path.lstrip("/")
         for folder in [own, *own.parents]:
             for limit_name, use_name in names:
                 with contextlib.suppress(OSError, ValueError):  # absent, or "max"

@@ -4,6 +4,7 @@
 the functions that Launchpad would run for each node, and runs them itself, in processes or in threads.
 """
 
+import abc
 import concurrent.futures
 import contextlib
 import pathlib
@@ -48,54 +49,44 @@ class _Reserved(lp.AbstractAddressBuilder):
         return f"localhost:{self._port}"
 
 
-class _Launcher:
+class _Launcher(abc.ABC):
     """The supervisor's `Workers`, but for how a node's function is run."""
 
     def __init__(self, graph: Graph, launch_type: lp.LaunchType) -> None:
         self._graph, self._specs = graph, {spec.name: spec for spec in graph.nodes}
         self._nodes = _build(graph, Service, None)[1]
         self._ports = [_grpc.reserve_port() for _ in self._nodes]  # held throughout, for restarted nodes
-        self._lines: dict[str, Line] = {}
         for node, holder in zip(self._nodes.values(), self._ports, strict=True):
             node._initialize_context(launch_type, launch_config=None)
             node.courier_address.bind(_Reserved(holder.getsockname()[1]))
-
-    def start(self, name: str) -> None:
-        self._lines[name] = Line(self._nodes[name].courier_address)
-        self._run(name)
+        self._lines = {name: Line(node.courier_address) for name, node in self._nodes.items()}
 
     def ask(self, name: str, payload: bytes, timeout: float) -> concurrent.futures.Future[bytes]:
         return self._lines[name].ask(payload, timeout)
 
     def stop(self, names: Sequence[str]) -> bool:
-        running = [name for name in names if name in self._lines]
         deadline = time.monotonic() + _GRACE_SECONDS
         # Those that others call go last, so that nobody is left waiting for an answer.
-        for wave in ([n for n in running if self._specs[n].replaceable], *[[n] for n in running[::-1]]):
+        for wave in ([n for n in names if self._specs[n].replaceable], *[[n] for n in reversed(names)]):
             asked = {name: self.ask(name, b"quit", 1) for name in wave if self._is_running(name)}
-            while any(map(self._is_running, asked)) and time.monotonic() < deadline + self._extra_grace:
+            while any(map(self._is_running, asked)) and time.monotonic() < deadline:
                 if all(reply.done() and reply.exception() for reply in asked.values()):
                     break
                 time.sleep(0.005)
-        for name in running:
-            del self._lines[name]
-        return self._kill(running)
+        self._lines |= {name: Line(self._nodes[name].courier_address) for name in names}  # drops the connections
+        return self._kill(names)
 
     def close(self) -> None:
         self.stop(list(self._nodes))
         for holder in self._ports:
             holder.close()
 
-    _extra_grace = 0.0
+    @abc.abstractmethod
+    def _is_running(self, name: str) -> bool: ...
 
-    def _run(self, name: str) -> None:
-        raise NotImplementedError
-
-    def _is_running(self, name: str) -> bool:
-        raise NotImplementedError
-
+    @abc.abstractmethod
     def _kill(self, names: Sequence[str]) -> bool:
-        raise NotImplementedError
+        """Ends what has not quit by itself, and returns whether all are gone."""
 
 
 class ProcessLauncher(_Launcher):
@@ -116,7 +107,7 @@ class ProcessLauncher(_Launcher):
     def stack(self, name: str) -> str:
         return self._processes[name].stack()
 
-    def _run(self, name: str) -> None:
+    def start(self, name: str) -> None:
         function, log = cloudpickle.dumps(self._nodes[name].function), self._logs / f"{name}.log"
         environment, timeout = self._specs[name].environment, self._graph.limits.startup_timeout
         self._processes[name] = self._forker.fork(function, log, environment, timeout)
@@ -137,8 +128,6 @@ class ProcessLauncher(_Launcher):
 class ThreadLauncher(_Launcher):
     """`local_mt`. A thread cannot be killed, so a node that hangs ends the run rather than restart."""
 
-    _extra_grace = 1.5
-
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph, lp.LaunchType.LOCAL_MULTI_THREADING)
         self._threads: dict[str, threading.Thread] = {}
@@ -152,7 +141,7 @@ class ThreadLauncher(_Launcher):
             return "".join(traceback.format_stack(sys._current_frames()[self._threads[name].ident or 0]))
         return ""
 
-    def _run(self, name: str) -> None:
+    def start(self, name: str) -> None:
         def run() -> None:
             try:
                 self._nodes[name].function()
@@ -164,7 +153,10 @@ class ThreadLauncher(_Launcher):
         self._threads[name].start()
 
     def _is_running(self, name: str) -> bool:
-        return self._threads[name].is_alive()
+        return name in self._threads and self._threads[name].is_alive()
 
     def _kill(self, names: Sequence[str]) -> bool:
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for name in filter(self._is_running, names):
+            self._threads[name].join(max(0, deadline - time.monotonic()))
         return not any(map(self._is_running, names))

@@ -66,7 +66,7 @@ def _code_objects(code: Any) -> Iterator[Any]:
 class _Sealed:
     data: bytes
     path: list[str]
-    flags: dict[str, tuple[str, bytes]] | None  # each changed absl flag's module and value
+    flags: dict[str, tuple[str, bytes]] | None  # each changed or script-defined absl flag's module and value
 
 
 class Parcel:
@@ -100,7 +100,8 @@ def _changed_flags() -> dict[str, tuple[str, bytes]] | None:
     flags = getattr(sys.modules.get("absl.flags"), "FLAGS", None)
     if flags is None or not flags.is_parsed():
         return None
-    changed = [name for name in flags if flags[name].value != flags[name].default]
+    script = {flag.name for flag in flags.get_flags_for_module(sys.argv[0])}  # which no other process runs
+    changed = [name for name in flags if name in script or flags[name].value != flags[name].default]
     return {name: (flags.find_module_defining_flag(name, ""), cloudpickle.dumps(flags[name].value)) for name in changed}
 
 

@@ -37,10 +37,10 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 class Process:
     """One forked process, with its log."""
 
-    def __init__(self, pid: int, mark: str, log: pathlib.Path) -> None:
+    def __init__(self, pid: int, mark: str, log: pathlib.Path, log_start: int) -> None:
         self.pid = pid
         self.exit_code: int | None = None
-        self._mark, self._log = mark, log
+        self._mark, self._log, self._log_start = mark, log, log_start
         self._handles: list[psutil.Process] = []
         with contextlib.suppress(psutil.Error):
             self._handles.append(psutil.Process(pid))
@@ -69,7 +69,7 @@ class Process:
 
     def log_tail(self, start: int = 0, lines: int = 25) -> str:
         with contextlib.suppress(OSError), open(self._log, "rb") as file:
-            file.seek(max(start, self._log.stat().st_size - 16_000))
+            file.seek(max(start, self._log_start, self._log.stat().st_size - 16_000))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
         return ""
 
@@ -87,12 +87,13 @@ class Forker:
         self, pickled_function: bytes, log: pathlib.Path, environment: Mapping[str, str], timeout: float
     ) -> Process:
         mark, deadline = uuid.uuid4().hex, time.monotonic() + timeout
+        log_start = log.stat().st_size if log.exists() else 0
         for _ in range(2):  # the helper can be killed like any other process
             with contextlib.suppress(OSError, EOFError):
                 self._connection.send((pickled_function, log, {**environment, _MARK: mark}))
                 while self._connection.poll(max(0, deadline - time.monotonic())):
                     if (pid := self._receive()) is not None:
-                        self._processes[pid] = Process(pid, mark, log)
+                        self._processes[pid] = Process(pid, mark, log, log_start)
                         return self._processes[pid]
             self.close()
             self._spawn()
@@ -185,6 +186,7 @@ def _run(helper: int, pickled_function: bytes, log: pathlib.Path, environment: d
         descriptor = open_log(log)
         os.dup2(descriptor, 1)
         os.dup2(descriptor, 2)
+        print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()}")
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
         os.environ.update(environment)

@@ -1,0 +1,57 @@
+# `make run` and `make test` do all their own set-up.
+
+NEWEST_PYTHON ?= 3.13
+UV := $(or $(shell command -v uv),.tools/bin/uv)
+INSTALL := $(UV) pip install --quiet --compile-bytecode
+
+.PHONY: setup run test test-newest lint requirements clean
+
+setup: .venv/.runtime
+
+run: setup
+	.venv/bin/python examples/baselines/run_dqn.py --run_distributed --workdir=runs/make_run --overwrite
+
+test: .venv/.development
+	.venv/bin/python -m pytest -n 2
+
+# Without Launchpad, Reverb or pins, as `pip install .` gives it on a current Python.
+test-newest: .venv-newest/.development
+	.venv-newest/bin/python -m pytest -n 2 -m "not launchpad"
+
+lint: .venv/.development
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+# Pins the newest versions that pyproject.toml allows.
+requirements: | $(UV)
+	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.10 --upgrade \
+		pyproject.toml --all-extras --group dev -o requirements-dev.txt
+	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.10 --upgrade \
+		pyproject.toml -c requirements-dev.txt -o requirements.txt
+
+clean:
+	rm -rf .venv .venv-newest .tools build dist *.egg-info
+
+.tools/bin/uv:
+	python3 -m pip install --quiet --target .tools uv || $(MAKE) .tools/installer
+
+.tools/installer:
+	curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/bin sh
+
+# uv downloads Python 3.10 if the machine has none.
+.venv/bin/python: | $(UV)
+	$(UV) venv --quiet --python 3.10 .venv
+
+.venv/.runtime: requirements.txt pyproject.toml | .venv/bin/python $(UV)
+	$(INSTALL) --python .venv -r requirements.txt -e .
+	touch $@
+
+.venv/.development: requirements-dev.txt .venv/.runtime | $(UV)
+	$(INSTALL) --python .venv -r requirements-dev.txt
+	touch $@
+
+.venv-newest/.development: pyproject.toml | $(UV)
+	PYENV_VERSION=$(NEWEST_PYTHON) $(UV) venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
+	$(INSTALL) --python .venv-newest -e ".[test]"
+	touch $@
