@@ -114,7 +114,7 @@ class D4PG(Checked):
             action = continuous.deterministic_action(networks, policy, observation)
             return jax.nn.softmax(continuous.apply(networks.critic, critic, observation, action))
 
-        # The n-step distributional Bellman operator, projected back onto the atoms (appendix B).
+        # The n-step distributional Bellman operator, projected back onto the atoms.
         z_t = r_t[:, None] + discount_t[:, None] * atoms
         target = project(z_t, distribution(state.target_policy, state.target_critic, o_t), atoms)
         weight = 1.0

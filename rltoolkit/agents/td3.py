@@ -37,7 +37,7 @@ class TD3(Checked):
     learning_rate: float = param(1e-3, "Adam's step size.", low=0, tune=(1e-5, 1e-2))
     discount: float = param(0.99, "γ.", low=0, high=1, tune=(0.9, 0.999))
     n_step: int = param(1, "Rewards in a return before it bootstraps.", low=1)
-    tau: float = param(0.005, "How far the targets move in a policy update.", low=0, high=1, tune=(1e-3, 0.05))
+    tau: float = param(0.02, "How far the targets move in a policy update.", low=0, high=1, tune=(1e-3, 0.05))
     delay: int = param(2, "Gradient steps of the critics for each update of the policy and the targets.", low=1)
     sigma: float = param(0.1, "Exploration noise, relative to half of the action's range.", low=0, tune=(0.02, 0.5))
     target_sigma: float = param(0.2, "Relative noise on the target policy's action.", low=0, tune=(0.02, 0.5))
