@@ -8,11 +8,11 @@ import gymnasium
 from gymnasium.envs import registration
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit.environments import _atari, _suites, _vizdoom
+from rltoolkit.environments import _atari, _doom, _suites
 
 _BY_PREFIX = {
     "MinAtar/": ("minatar", _suites.minatar),
-    "doom_": ("vizdoom", _vizdoom.make),
+    "doom_": ("vizdoom", _doom.make),
     "dm_control/": ("dm_control", _suites.dm_control),
     "bsuite/": ("bsuite", _suites.bsuite),
     "envpool/": ("envpool", _suites.envpool),
@@ -84,7 +84,7 @@ def _make_gymnasium(name: str, num_envs: int) -> Any:
     try:
         return gymnasium.make(env_id, disable_env_checker=True)  # every timestep is checked later
     except (gymnasium.error.UnregisteredEnv, gymnasium.error.DeprecatedEnv):
-        known = [*gymnasium.registry, *_atari.games(), *_vizdoom.NAMES, *_suites.MINATAR, _NO_VELOCITY]
+        known = [*gymnasium.registry, *_atari.games(), *_doom.NAMES, *_suites.MINATAR, _NO_VELOCITY]
         raise InputError(f"There is no env named {name!r}. {suggest(env_id, known)}") from None
     except (gymnasium.error.Error, ImportError) as error:
         raise InputError(f"The env {name!r} cannot be made: {error}") from None

@@ -1,6 +1,7 @@
 """Each suite, on its real package."""
 
 import contextlib
+import signal
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import pytest
 import tree
 
 from rltoolkit import EnvironmentLoop, InputError
-from rltoolkit.environments import NamedEnvironment, _atari, _vizdoom
+from rltoolkit.environments import NamedEnvironment, _atari, _doom
 from rltoolkit.environments._factory import make_batch
 from rltoolkit.replay import Transitions
 from rltoolkit.specs import FIRST, LAST, MID
@@ -212,7 +213,20 @@ def test_doom_truncates_with_the_true_final_frame_and_terminates_on_a_kill():
     assert psutil.Process().children() == before
 
 
-@pytest.mark.parametrize("name", _vizdoom.NAMES[1:])
+def test_doom_outlives_the_signals_that_interrupt_a_run():
+    pytest.importorskip("vizdoom")
+    before = set(psutil.Process().children())
+    with made("doom_basic", [0]) as env:
+        (engine,) = set(psutil.Process().children()) - before
+        env.reset()
+        engine.send_signal(signal.SIGINT)
+        engine.send_signal(signal.SIGTERM)
+        assert [env.step(np.array([0])).reward[0] for _ in range(20)] == [-4] * 20
+    assert not engine.is_running()
+    assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+
+
+@pytest.mark.parametrize("name", _doom.NAMES[1:])
 def test_every_doom_scenario_takes_each_of_its_actions(name):
     pytest.importorskip("vizdoom")
     with made(name, [0]) as env:
