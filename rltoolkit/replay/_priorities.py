@@ -23,7 +23,7 @@ class SumTree:
     """
 
     def __init__(self, capacity: int) -> None:
-        self._levels = []  # leaves first; each is [parents, _FANOUT]
+        self._levels: list[np.ndarray] = []  # leaves first; each is [parents, _FANOUT]
         size = capacity
         while not self._levels or size > 4096:
             size = -(-size // _FANOUT)

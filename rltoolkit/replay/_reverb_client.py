@@ -149,6 +149,7 @@ class _Writer:
         self._held = np.zeros((0, self._layout.window_bytes), np.uint8)  # too few to fill an item
         self._references: collections.OrderedDict[int, Any] = collections.OrderedDict()  # of the latest rows
         self._in_flight = 0
+        self._stream: Any = None
         self._open(2 * replay._num_envs * self._schema.length + 64)
 
     def write(self, chunk: Chunk) -> int:

@@ -170,7 +170,7 @@ class RowFormat:
         same_episode = xp.ones(step_type[self.history :].shape, bool)
         newest_first = []
         for start in range(self.history, -1, -1):
-            newest_first.append(frames[start : start + steps] * same_episode[(..., *[None] * ndim)])
+            newest_first.append(frames[start : start + steps] * same_episode.reshape(same_episode.shape + (1,) * ndim))
             same_episode = same_episode & (step_type[start : start + steps] != FIRST)
         return join_frames(newest_first[::-1], ndim, xp)
 
