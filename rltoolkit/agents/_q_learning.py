@@ -72,6 +72,25 @@ def epsilon_greedy(q: Array, observation: Tree, epsilon: Array, key: Array) -> A
     return greedy(jnp.where((noise[:, 0] < epsilon)[:, None], noise[:, 1:], q), observation)
 
 
+class Detour(NamedTuple):
+    """A random action that each slot is repeating."""
+
+    action: Array  # [B]
+    steps_left: Array  # [B]
+
+
+def epsilon_z_greedy(
+    q: Array, observation: Tree, epsilon: Array, key: Array, detour: Detour, longest: int
+) -> tuple[Array, Detour]:
+    """Holds each random action for 1 to `longest` steps (Dabney et al., 2021). If it turns illegal, draws another."""
+    noise = jax.random.uniform(key, (len(q), 2 + q.shape[1]))
+    held, length = detour.steps_left > 0, 1 + (noise[:, 1] * longest).astype(jnp.int32)
+    steps = jnp.where(held, detour.steps_left, jnp.where(noise[:, 0] < epsilon, length, 0))
+    scores = noise[:, 2:] + held[:, None] * jax.nn.one_hot(detour.action, q.shape[1])
+    action = greedy(jnp.where(steps[:, None] > 0, scores, q), observation)
+    return action, Detour(action, jnp.maximum(steps - 1, 0))
+
+
 def exploration_rate(agent: Any, context: Context) -> Array:
     """Falls linearly to epsilon_end ** (1 + α rank), which is Ape-X's ε (Horgan et al., 2018, section 4.1)."""
     end = agent.epsilon_end ** (1 + agent.epsilon_alpha * context.rank) if agent.epsilon_alpha else agent.epsilon_end

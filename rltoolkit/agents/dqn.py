@@ -70,6 +70,7 @@ class DQN(Checked):
     epsilon_end: float = param(0.05, "The chance after the decay.", low=0, high=1, tune=(0.005, 0.5))
     epsilon_decay_steps: int = param(10_000, "Env steps over which ε falls linearly.", low=0)
     epsilon_alpha: float = param(0.0, "The envs' final ε range from epsilon_end to its power 1 + α.", low=0)
+    max_random_repeat: int = param(1, "A random action is held for up to this many steps.", low=1, fixed=True)
     evaluation_epsilon: float = param(0.0, "The chance of a random action in evaluation.", low=0, high=1)
 
     batch_size: int = param(64, "Transitions in a gradient step.", low=1)
@@ -130,7 +131,7 @@ class DQN(Checked):
         return state.params
 
     def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
-        return ()
+        return ql.Detour(*jnp.zeros((2, batch_size), jnp.int32)) if self.max_random_repeat > 1 else ()
 
     def act(
         self,
@@ -145,7 +146,10 @@ class DQN(Checked):
     ) -> tuple[Array, Tree, Tree]:
         epsilon = self.evaluation_epsilon if evaluation else ql.exploration_rate(self, context)
         q = self._form.q(self._outputs(networks, policy, step.observation, None if evaluation else key, 0))
-        action = ql.epsilon_greedy(q, step.observation, epsilon, key)
+        if self.max_random_repeat > 1 and not evaluation:
+            action, carry = ql.epsilon_z_greedy(q, step.observation, epsilon, key, carry, self.max_random_repeat)
+        else:
+            action = ql.epsilon_greedy(q, step.observation, epsilon, key)
         return action.reshape(-1, *networks.action_shape), carry, ()
 
     def update(self, networks: Networks, state: ql.State, batch: Batch, key: Array, context: Context) -> Update:

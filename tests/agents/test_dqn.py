@@ -71,7 +71,7 @@ def test_scalar_loss_matches_rlax(double_q, huber):
     result = update(agent, online, target, batch)
     np.testing.assert_allclose(result.priorities, np.abs(errors), rtol=1e-5)
     losses = rlax.huber_loss(errors, huber) if huber else rlax.l2_loss(errors)
-    assert result.metrics["loss"] == pytest.approx(np.mean(losses), rel=1e-5)
+    assert result.metrics["loss"] == pytest.approx(float(losses.mean()), rel=1e-5)
     # Only the values of the actions taken move, and towards their targets.
     expected = np.zeros_like(online)
     expected[np.arange(N), batch.action[0]] = np.sign(np.asarray(errors))
@@ -208,6 +208,17 @@ def test_neither_greedy_nor_random_actions_are_masked_ones():
     assert action_shares(dqn.DQN(), [0, 1, 1], evaluation=True).tolist() == [0, 1, 0]
     shares = action_shares(dqn.DQN(), [0, 1, 1])
     assert shares[0] == 0 and shares[2] == pytest.approx(0.5, abs=0.01)
+
+
+def test_random_actions_are_held_while_they_are_legal():
+    q, choose = np.tile(np.float32([3, 2, 1]), (30_000, 1)), jax.jit(ql.epsilon_z_greedy, static_argnums=5)
+    first, detour = choose(q, (), 0.5, KEY, ql.Detour(*np.zeros((2, len(q)), np.int32)), 4)
+    np.testing.assert_allclose(np.bincount(detour.steps_left) / len(q), [5 / 8, 1 / 8, 1 / 8, 1 / 8], atol=0.01)
+    second, after = choose(q, (), 0.0, jax.random.key(1), detour, 4)
+    np.testing.assert_array_equal(second, np.where(detour.steps_left > 0, first, 0))
+    np.testing.assert_array_equal(after.steps_left, np.maximum(detour.steps_left - 1, 0))
+    masked, _ = choose(q, {"action_mask": np.int8([[1, 1, 0]])}, 0.0, KEY, detour, 4)
+    assert (second.max(), masked.max()) == (2, 1)
 
 
 def test_epsilon_falls_linearly_and_then_stays():
