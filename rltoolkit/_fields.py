@@ -6,7 +6,7 @@ import math
 import numbers
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from rltoolkit._errors import InputError, suggest
@@ -91,7 +91,7 @@ def parse(cls: Any, name: str, text: str) -> Any:
         raise InputError(f"{name} must be {_describe(hint)}, but it is {text!r}.") from None
 
 
-_hints = functools.cache(typing.get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 _TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
 
 

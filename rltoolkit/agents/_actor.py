@@ -47,7 +47,8 @@ class Actor:
 
     def set_progress(self, env_steps: int, progress: float) -> None:
         # NumPy values are copied to the device on every call that uses them, so put them there once.
-        self._context = Context(*jax.device_put([np.float32(env_steps), np.float32(progress)]), self._ranks)
+        steps, fraction = jax.device_put([np.float32(env_steps), np.float32(progress)])
+        self._context = Context(steps, fraction, self._ranks)
 
     def decide(self, step: Step) -> Decision:
         outputs, self._memory = self._act(self.policy, self._memory, step, self._context)

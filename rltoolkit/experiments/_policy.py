@@ -86,10 +86,10 @@ def load_policy(
         )
     model = Model(agent or _rebuild_agent(record), _record.environment_spec(record), network_factory)
     arrays = saved.read("policy")
-    shapes = [
+    saved_shapes, shapes = [
         {name: list(a.shape) for name, a in each.items()} for each in (arrays, _jax.named_arrays(model.policy_shapes))
     ]
-    if mismatches := _record.differences(*shapes):
+    if mismatches := _record.differences(saved_shapes, shapes):
         raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
     steps = saved.counters["actor_steps"]
     parameters = _jax.from_named_arrays(model.policy_shapes, arrays)

@@ -53,7 +53,7 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any, sav
     """Refuses changes that the saved state cannot follow, and lists the other changes of hyperparameters."""
     fixed = [name for name, about in described_fields(agent).items() if about.fixed]
     changes = differences(old["agent"], new["agent"], "agent.")
-    blocking = differences(*[{key: record[key] for key in ("agent_name", "seed")} for record in (old, new)])
+    blocking = [line for key in ("agent_name", "seed") for line in differences(old[key], new[key], key)]
     if old["env_name"] and new["env_name"]:
         blocking += differences(old["env_name"], new["env_name"], "env_name")
     if not blocking:

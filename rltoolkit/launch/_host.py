@@ -71,7 +71,7 @@ class Proxy:
         timeout = self._limits.stall_timeout + 5 if self._reached else self._limits.startup_timeout + 5
         deadline, payload = time.monotonic() + timeout, request(method, *arguments)
         host = self._host if self._host and self._host.on_own_thread() else None
-        kind, value = "starting", None
+        kind = "starting"
         try:
             if host:
                 host.calling = self._name

@@ -1,9 +1,9 @@
 """Tells a hang from slow work, and ends a hang in a single-process run."""
 
+import os
 import signal
 import sys
 import threading
-import time
 import traceback
 from types import FrameType
 from typing import Any
@@ -11,6 +11,7 @@ from typing import Any
 from rltoolkit._errors import RunError
 from rltoolkit.launch._graph import Limits
 
+_NATIVE_SECONDS = 5.0
 _DEBUGGERS = ("bdb", "pdb", "_pydevd_bundle", "pydevd", "debugpy", "ipdb", "pudb")
 _COMPILER = ("jax._src.compiler", "jax._src.interpreters", "jax._src.stages")
 
@@ -44,16 +45,16 @@ class Watchdog:
     def __init__(self, limits: Limits) -> None:
         self.node = "the run"
         self._limits = limits
-        self._since, self._starting = time.monotonic(), True
+        self._steps, self._starting = 0, True
         self._report: str | None = None
         self._closed = threading.Event()
         self._previous: Any = None
 
     def starting(self, node: str) -> None:
-        self._since, self._starting, self.node = time.monotonic(), True, node
+        self._steps, self._starting, self.node = self._steps + 1, True, node
 
     def stepping(self, node: str) -> None:
-        self._since, self._starting, self.node = time.monotonic(), False, node
+        self._steps, self._starting, self.node = self._steps + 1, False, node
 
     def __enter__(self) -> "Watchdog":
         if threading.current_thread() is threading.main_thread():
@@ -69,16 +70,20 @@ class Watchdog:
             signal.signal(signal.SIGUSR2, self._previous)
 
     def _watch(self) -> None:
-        main = threading.main_thread().ident or 0
-        while not self._closed.wait(min(1.0, self._limits.stall_timeout / 4)):
-            frame, seconds = sys._current_frames()[main], time.monotonic() - self._since
-            starting = self._starting or is_compiling(frame)
-            if inside(frame, _DEBUGGERS):
-                self._since = time.monotonic()
-            elif seconds > (self._limits.startup_timeout if starting else self._limits.stall_timeout):
+        main, tick = threading.main_thread().ident or 0, min(1.0, self._limits.stall_timeout / 4)
+        watched, seconds = 0, 0.0
+        while not self._closed.wait(tick):
+            # Ticks are counted, not the clock read, so that time spent suspended by Ctrl-Z is no hang.
+            frame = sys._current_frames()[main]
+            seconds = seconds + tick if watched == self._steps and not inside(frame, _DEBUGGERS) else 0.0
+            watched, starting = self._steps, self._starting or is_compiling(frame)
+            if seconds >= (self._limits.startup_timeout if starting else self._limits.stall_timeout):
                 self._report = describe_hang(self.node, seconds, starting, "".join(traceback.format_stack(frame)))
-                self._since = time.monotonic()
                 signal.pthread_kill(main, signal.SIGUSR2)
+                if not self._closed.wait(_NATIVE_SECONDS) and self._report:
+                    print(f"error: {self._report}", file=sys.stderr, flush=True)
+                    os._exit(1)  # native code has not returned to Python, so no exception can reach it
+                seconds = 0.0
 
     def _raise(self, number: int, frame: Any) -> None:
         report, self._report = self._report, None

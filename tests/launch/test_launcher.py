@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+import time
 
 import psutil
 import pytest
@@ -169,3 +170,31 @@ finally:
 @pytest.mark.parametrize("seed", range(3))
 def test_a_chaos_trial(tmp_path, seed):
     assert chaos.trial(seed, tmp_path).problems == []
+
+
+def test_one_process_that_hangs_in_native_code_exits_with_the_stack(tmp_path):
+    command, options = toy.script(
+        tmp_path,
+        """
+import ctypes
+from rltoolkit import experiments
+from tests import toy
+def deadlock(steps):
+    mutex = ctypes.create_string_buffer(64)
+    for _ in range(2):
+        ctypes.CDLL(None).pthread_mutex_lock(mutex)
+experiments.run_experiment(toy.config("run", lambda seed: toy.Env(on_step=deadlock), stall_timeout=1))
+""",
+    )
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=60, **options)
+    assert run.returncode == 1
+    assert "actor_0 has hung" in run.stderr
+    assert "in deadlock" in run.stderr
+
+
+def test_time_spent_suspended_is_not_a_hang(tmp_path, training):
+    process, _ = training(ENDLESS.format(call="run_experiment(config)").replace("200_000", "3000, stall_timeout=1"))
+    process.send_signal(signal.SIGSTOP)
+    time.sleep(2.5)
+    process.send_signal(signal.SIGCONT)
+    assert process.wait(60) == 0

@@ -1,0 +1,99 @@
+"""Measures the memory of Atari replay, and the growth of each process over a long run.
+
+    python benchmarks/memory.py atari --replay=embedded
+    python benchmarks/memory.py atari --replay=reverb
+    python benchmarks/memory.py growth
+
+`atari` fills DQN's table with a million transitions through the real adder. To save emulator time it plays
+20,000 steps of Pong at random and feeds them in again and again. No back end can tell: each stores, and Reverb
+compresses, every frame by itself.
+"""
+
+import argparse
+import contextlib
+import itertools
+import pathlib
+import subprocess
+import sys
+import tempfile
+import time
+
+import numpy as np
+import psutil
+from chaos import NODES, node_pid, steps_so_far
+
+from rltoolkit import adders, environments, replay, specs
+
+TRANSITIONS, NUM_ENVS = 1_000_000, 16
+
+
+def atari(back_end: str) -> bool:
+    env = environments.to_batched(environments.NamedEnvironment("Pong")(seed=0, num_envs=NUM_ENVS))
+    rng, first = np.random.default_rng(0), env.reset()
+    steps = [env.step(rng.integers(6, size=NUM_ENVS)) for _ in range(20_000 // NUM_ENVS)]
+    env.close()
+    last = steps.pop()  # ends every episode, so that the recording can start again
+    cut = np.where(steps[-1].step_type == specs.LAST, specs.IDLE, specs.LAST).astype(np.int8)
+    recording = [*steps, last._replace(step_type=cut), first]
+
+    table = replay.Table(windows=replay.Transitions(3), capacity=TRANSITIONS)
+    row_format = replay.RowFormat(env.spec, table.windows)
+    process = psutil.Process()
+    before = process.memory_info().rss
+    if back_end == "reverb":
+        from rltoolkit.replay._reverb_client import ReverbReplay
+        from rltoolkit.replay._reverb_server import ReverbServer
+
+        server = ReverbServer(table, row_format.schema)
+        store = ReverbReplay(server.address, table, row_format.schema, 60, NUM_ENVS)
+    else:
+        store = replay.EmbeddedReplay(table, row_format.schema)
+    adder = adders.Adder(row_format, store.writer(), NUM_ENVS, flush_every=16)
+    adder.add_first(first)
+    feed, action, used = itertools.cycle(recording), np.zeros(NUM_ENVS, np.int64), {}
+    for count in (0, TRANSITIONS // 10, TRANSITIONS // 2, TRANSITIONS, TRANSITIONS * 11 // 10):
+        while adder.inserted < count:
+            adder.add(action, next(feed))
+        used[count] = (process.memory_info().rss - before) / 1e9
+        print(f"{back_end}: {count:>9,} inserted, {store.size():>9,} held, {used[count]:.2f} GB", flush=True)
+    if back_end == "reverb":
+        store.close()
+        server.close()
+    return max(used.values()) < 8 and used[0] < 0.5
+
+
+def growth(distributed: bool, capacity: int = 50_000) -> bool:
+    """From when replay has been full for a while, to ten times as many steps. Checkpoints are being written."""
+    marks = [2 * capacity, 20 * capacity]
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--workdir={folder}", f"--num_steps={2 * marks[1]}", f"--agent.max_replay_size={capacity}"]
+        flags += ["--agent.samples_per_insert=2", "--agent.hidden_sizes=64,64", "--num_envs=32", "--quiet"]
+        flags += [f"--run_distributed={distributed}", "--checkpoint_every=3", f"--eval_every={capacity}"]
+        run = subprocess.Popen([sys.executable, "-m", "rltoolkit", "train", "dqn", "--eval_episodes=1", *flags])
+        workdir, sizes = pathlib.Path(folder), []
+        try:
+            for mark in marks:
+                while steps_so_far(workdir) < mark and run.poll() is None:
+                    time.sleep(0.1)
+                pids = {"launcher": run.pid, **{name: node_pid(workdir, name) for name in NODES if distributed}}
+                sizes.append({name: psutil.Process(pid).memory_info().rss / 1e6 for name, pid in pids.items()})
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                run.terminate()
+            run.wait()
+    for name, early in sizes[0].items():
+        print(f"{name:<12} {early:4.0f} MB at step {marks[0]:,}, {sizes[1][name] - early:+.1f} MB by step {marks[1]:,}")
+    return all(sizes[1][name] - early <= 50 for name, early in sizes[0].items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", choices=["atari", "growth"])
+    parser.add_argument("--replay", choices=["embedded", "reverb"], default="embedded")
+    arguments = parser.parse_args()
+    held = atari(arguments.replay) if arguments.what == "atari" else all([growth(False), growth(True)])
+    sys.exit(not held)
+
+
+if __name__ == "__main__":
+    main()
