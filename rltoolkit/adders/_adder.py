@@ -8,12 +8,12 @@ import numpy as np
 
 from rltoolkit._arrays import flatten_like, unflatten
 from rltoolkit._errors import TimestepError
-from rltoolkit.adders._validation import Contents, EpisodeLimit, Order
+from rltoolkit.adders._validation import Contents, EpisodeLimit, Order, step_contents
 from rltoolkit.adders._windows import Cutter, Spans
 from rltoolkit.environments._serial import from_timestep, scalars
 from rltoolkit.replay import Episodes, RowFormat, Unrolls
 from rltoolkit.replay._rows import PAD, Chunk, Writer, compact
-from rltoolkit.specs import IDLE, LAST, MID, ArraySpec, Step, Tree
+from rltoolkit.specs import IDLE, LAST, MID, Step, Tree
 
 _ID_OFFSETS = itertools.count(step=2**44)  # adders that share a writer must not share row ids
 
@@ -44,11 +44,10 @@ class Adder:
         if isinstance(row_format.windows, Episodes):
             self._order = EpisodeLimit(num_envs, row_format.windows.length)
         self._id_offset = next(_ID_OFFSETS) % 2**62
-        spec, scalar = row_format.spec, ArraySpec((), np.float32)
-        step_specs = Step(ArraySpec((), np.int8), scalar, scalar, spec.observations)
-        self._step_checks = [Contents(name, specs, num_envs) for name, specs in step_specs._asdict().items()]
+        spec = row_format.spec
+        self._step_contents = step_contents(spec.observations, num_envs)
         self._choice_specs = {"action": spec.actions, "extras": row_format.extras, "carry": row_format.carry}
-        self._choice_checks = [Contents(name, specs, num_envs) for name, specs in self._choice_specs.items()]
+        self._choice_contents = Contents(self._choice_specs, num_envs)
 
         # Each slot has a ring of rows. An action goes into the row of the timestep that will follow it.
         schema = row_format.schema
@@ -71,9 +70,8 @@ class Adder:
         parts = [action, extras, carry]
         if not isinstance(next_timestep, Step):
             parts = [_batch_of_one(*named, part) for named, part in zip(self._choice_specs.items(), parts, strict=True)]
-        choice: dict[str, Any] = {"version": self.version}
-        for contents, part in zip(self._choice_checks, parts, strict=True):
-            contents.check(part, choice)
+        choice = self._choice_contents.check(parts)
+        choice["version"] = self.version
         self._append(choice, next_timestep)
 
     def flush(self) -> None:
@@ -88,9 +86,7 @@ class Adder:
 
     def _append(self, choice: dict[str, Any], timestep: Step | dm_env.TimeStep) -> None:
         step = timestep if isinstance(timestep, Step) else self._as_step(timestep)
-        outcome: dict[str, Any] = {}
-        for contents, part in zip(self._step_checks, step, strict=True):
-            contents.check(part, outcome)
+        outcome = self._step_contents.check(step)
         if not choice and (stepped := np.flatnonzero(np.isin(outcome["step_type"], (MID, LAST)))).size:
             raise TimestepError(
                 f"Env slot {stepped[0]} gave add_first a timestep that is not FIRST. "

@@ -1,12 +1,13 @@
 """Checks the order, structure, shape, dtype and finiteness of what is about to be stored."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from rltoolkit._arrays import conform, flatten_like, named_leaves
 from rltoolkit._errors import TimestepError
-from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Tree
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 
 _BETWEEN, _DURING, _WRONG = 0, 1, 2
 _NEXT_STATE = np.full((2, 256), _WRONG, np.uint8)  # by state and step type
@@ -62,24 +63,44 @@ class EpisodeLimit(Order):
 
 
 class Contents:
-    """Checks one batched part of a row, such as the observation, against its specs."""
+    """Checks batched parts of a row, such as the reward and the observation, against their specs."""
 
-    def __init__(self, name: str, specs: Tree, num_envs: int) -> None:
-        self._label, self._specs = f"The {name}", specs
+    def __init__(self, specs: Mapping[str, Tree], num_envs: int) -> None:
+        self._parts = [(tree_of_specs, f"The {name}") for name, tree_of_specs in specs.items()]
         self._leaves = [
-            (leaf, f"The {leaf}", (num_envs, *spec.shape), spec.dtype)
-            for leaf, spec in named_leaves(name, specs).items()
+            (leaf, (num_envs, *spec.shape), spec.dtype, spec.dtype.kind == "f")
+            for name, tree_of_specs in specs.items()
+            for leaf, spec in named_leaves(name, tree_of_specs).items()
         ]
 
-    def check(self, value: Any, into: dict[str, Any]) -> None:
-        """Puts each leaf, cast to its spec, into `into` under its field's name."""
-        parts = [value] if type(self._specs) is ArraySpec else flatten_like(self._specs, value, self._label)
-        for (name, label, shape, dtype), part in zip(self._leaves, parts, strict=True):
-            into[name] = array = conform(part, shape, dtype, label)
-            if dtype.kind == "f" and np.count_nonzero(np.isfinite(array)) != array.size:
-                where = tuple(np.argwhere(~np.isfinite(array))[0])
-                origin = "policy" if name.startswith(("action", "extras", "carry")) else "env"
-                raise TimestepError(
-                    f"{label} of env slot {where[0]} holds {array[where]}, which would corrupt learning. "
-                    f"Make the {origin} give finite {dtype} values."
-                )
+    def check(self, parts: Sequence[Any]) -> dict[str, Any]:
+        """Each leaf, cast to its spec, under its field's name. This runs on every step, so it makes few calls."""
+        values = []
+        for (specs, label), part in zip(self._parts, parts, strict=True):
+            if type(specs) is ArraySpec:
+                values.append(part)
+            elif specs or part is not specs:  # anything but the usual () for no extras
+                values += flatten_like(specs, part, label)
+        checked = {}
+        for (name, shape, dtype, is_float), array in zip(self._leaves, values, strict=True):
+            if not (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
+                array = conform(array, shape, dtype, f"The {name}")
+            if is_float and 0 in np.isfinite(array).tobytes():
+                _refuse_infinite(name, array)
+            checked[name] = array
+        return checked
+
+
+def _refuse_infinite(name: str, array: np.ndarray) -> None:
+    where = tuple(np.argwhere(~np.isfinite(array))[0])
+    origin = "policy" if name.startswith(("action", "extras", "carry")) else "env"
+    raise TimestepError(
+        f"The {name} of env slot {where[0]} holds {array[where]}, which would corrupt learning. "
+        f"Make the {origin} give finite {array.dtype} values."
+    )
+
+
+def step_contents(observations: Tree, num_envs: int) -> Contents:
+    """The checks for a whole `Step`."""
+    scalar = ArraySpec((), np.float32)
+    return Contents(Step(ArraySpec((), np.int8), scalar, scalar, observations)._asdict(), num_envs)

@@ -51,8 +51,8 @@ class Actor:
         self._context = Context(steps, fraction, self._ranks)
 
     def decide(self, step: Step) -> Decision:
-        outputs, self._memory = self._act(self.policy, self._memory, step, self._context)
-        action, extras, carry = [_to_host(output) for output in outputs]
+        (action, extras, carry), self._memory = self._act(self.policy, self._memory, step, self._context)
+        action, extras, carry = _to_host(action), _to_host(extras), _to_host(carry)
         return Decision(self._model.codec.decode(action), action, extras, carry)
 
     def act(self, policy: Tree, memory: Memory, step: Step, context: Context) -> tuple[Any, Memory]:

@@ -20,7 +20,9 @@ from rltoolkit.experiments._config import Settings
 class _Launch(Checked):
     """The flags that are not part of a config."""
 
-    env_name: str = param("", "A Gymnasium id, module:Id, or an Atari game such as Pong.")
+    env_name: str = param(
+        "", "A Gymnasium id, module:Id, an Atari game such as Pong, or a suite's task such as doom_basic."
+    )
     workdir: str | None = param(None, "The run folder; the same command resumes it. None: runs/AGENT_ENV_SEED.")
     overwrite: bool = param(False, "Remove the run in the run folder and start again.")
     quiet: bool = param(False, "Show no progress.")

@@ -5,10 +5,10 @@ import time
 
 import numpy as np
 
-from rltoolkit.adders._validation import Contents, Order
+from rltoolkit.adders._validation import Order, step_contents
 from rltoolkit.environment_loop import BatchedActor, Decision, EnvironmentLoop, Episode
 from rltoolkit.environments import BatchedEnvironment
-from rltoolkit.specs import ArraySpec, Step
+from rltoolkit.specs import Step
 
 
 class Evaluation:
@@ -26,8 +26,7 @@ class Evaluation:
         self._loop = EnvironmentLoop(env, self)
         self._owed = [(num_episodes + env.num_envs - 1 - slot) // env.num_envs for slot in range(env.num_envs)]
         self._order = Order(env.num_envs)
-        self._rewards = Contents("reward", ArraySpec((), np.float32), env.num_envs)
-        self._observations = Contents("observation", env.spec.observations, env.num_envs)
+        self._contents = step_contents(env.spec.observations, env.num_envs)
         self._ticks = 0
 
     def advance(self, seconds: float = math.inf) -> bool:
@@ -47,9 +46,7 @@ class Evaluation:
 
     def decide(self, step: Step) -> Decision:
         """No adder sees these timesteps, so they are checked here."""
-        self._order.advance(step.step_type)
-        self._rewards.check(step.reward, {})
-        self._observations.check(step.observation, {})
+        self._order.advance(self._contents.check(step)["step_type"])
         return self._actor.decide(step)
 
     def _cut_off(self) -> None:
