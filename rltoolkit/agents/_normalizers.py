@@ -68,7 +68,7 @@ def normalize_observations(moments: ObservationMoments, observation: Tree) -> Tr
     for index, each in enumerate(moments):
         if each is not None:
             leaves[index] = jnp.clip(each.normalize(leaves[index]), -MAX_DEVIATIONS, MAX_DEVIATIONS)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def including_unrolls(moments: ObservationMoments, batch: Batch) -> ObservationMoments:

@@ -57,10 +57,11 @@ class ActionDistribution:
 
     def sample(self, key: Array) -> Tree:
         keys = [key] if len(self._parts) == 1 else jax.random.split(key, len(self._parts))
-        return self._structure.unflatten([part.sample(key) for part, key in zip(self._parts, keys, strict=True)])
+        samples = [part.sample(key) for part, key in zip(self._parts, keys, strict=True)]
+        return jax.tree.unflatten(self._structure, samples)
 
     def mode(self) -> Tree:
-        return self._structure.unflatten([part.mode() for part in self._parts])
+        return jax.tree.unflatten(self._structure, [part.mode() for part in self._parts])
 
     def log_prob(self, action: Tree) -> Array:
         return self._total([part.log_prob(a) for part, a in zip(self._parts, jax.tree.leaves(action), strict=True)])
