@@ -1,6 +1,30 @@
 """Agents, one module each, and what it takes to write another."""
 
+from typing import TYPE_CHECKING, Any
+
 from rltoolkit._fields import Checked, param
+from rltoolkit._lazy import export
+from rltoolkit.agents._actions import action_mask, require_bounded_box, require_one_choice
 from rltoolkit.agents._protocol import Agent, Context, Update
 
-__all__ = ["Agent", "Checked", "Context", "Update", "param"]
+if TYPE_CHECKING:
+    from rltoolkit.agents._optimizers import Adam
+    from rltoolkit.agents._returns import n_step_transition
+
+__all__ = [
+    "Adam",
+    "Agent",
+    "Checked",
+    "Context",
+    "Update",
+    "action_mask",
+    "n_step_transition",
+    "param",
+    "require_bounded_box",
+    "require_one_choice",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """These import JAX, which the replay and coordinator processes do without."""
+    return export(__name__, name, {"Adam": "_optimizers", "n_step_transition": "_returns"})
