@@ -64,7 +64,7 @@ def atari(back_end: str) -> bool:
 
 def growth(distributed: bool, capacity: int = 50_000) -> bool:
     """From when replay has been full for a while, to ten times as many steps. Checkpoints are being written."""
-    marks = [2 * capacity, 20 * capacity]
+    marks = [4 * capacity, 40 * capacity]
     with tempfile.TemporaryDirectory() as folder:
         flags = [f"--workdir={folder}", f"--num_steps={2 * marks[1]}", f"--agent.max_replay_size={capacity}"]
         flags += ["--agent.samples_per_insert=2", "--agent.hidden_sizes=64,64", "--num_envs=32", "--quiet"]
@@ -76,7 +76,7 @@ def growth(distributed: bool, capacity: int = 50_000) -> bool:
                 while steps_so_far(workdir) < mark and run.poll() is None:
                     time.sleep(0.1)
                 pids = {"launcher": run.pid, **{name: node_pid(workdir, name) for name in NODES if distributed}}
-                sizes.append({name: psutil.Process(pid).memory_info().rss / 1e6 for name, pid in pids.items()})
+                sizes.append(_peaks(pids, seconds=4))
         finally:
             with contextlib.suppress(ProcessLookupError):
                 run.terminate()
@@ -84,6 +84,15 @@ def growth(distributed: bool, capacity: int = 50_000) -> bool:
     for name, early in sizes[0].items():
         print(f"{name:<12} {early:4.0f} MB at step {marks[0]:,}, {sizes[1][name] - early:+.1f} MB by step {marks[1]:,}")
     return all(sizes[1][name] - early <= 50 for name, early in sizes[0].items())
+
+
+def _peaks(pids: dict[str, int], seconds: float) -> dict[str, float]:
+    """Each process's largest resident size in MB, over long enough to take in a checkpoint."""
+    peaks, deadline = dict.fromkeys(pids, 0.0), time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        peaks = {name: max(peaks[name], psutil.Process(pid).memory_info().rss / 1e6) for name, pid in pids.items()}
+        time.sleep(0.05)
+    return peaks
 
 
 def main() -> None:

@@ -86,9 +86,7 @@ class EnvironmentLoop:
     def step(self) -> list[Episode]:
         """Steps every slot once, and returns the episodes that ended."""
         if self._step is None:
-            self._step = self._environment.reset()
-            if self._adder:
-                self._adder.add_first(self._step)
+            self._step = self._reset()
         started = time.perf_counter()
         decision = self._actor.decide(self._step)
         decided = time.perf_counter()
@@ -110,6 +108,12 @@ class EnvironmentLoop:
         episodes = list(map(Episode, ended.tolist(), self._returns[ended].tolist(), self._lengths[ended].tolist()))
         self._returns[ended], self._lengths[ended] = 0, 0
         return episodes
+
+    def _reset(self) -> Step:
+        self._step = self._environment.reset()
+        if self._adder:
+            self._adder.add_first(self._step)
+        return self._step
 
     def _take_seconds(self) -> dict[str, float]:
         """Where the time went since the last call."""

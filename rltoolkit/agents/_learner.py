@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     keys: np.ndarray  # of the windows with new priorities
     priorities: np.ndarray
     applied: list[bool]  # for each update
-    lag: int  # versions since the oldest step that it learned from
+    lag: int  # versions since the oldest step in its batches, stale ones included
 
 
 class _Result(NamedTuple):
@@ -112,13 +112,12 @@ class Learner:
 
         def update(state: Tree, inputs: tuple[dict[str, Array], Array]) -> tuple[Tree, Any]:
             batch = model.row_format.assemble(inputs[0], jnp)
-            lag, metrics = version - batch.version, {}
+            lag = jnp.where(batch.mask, version - batch.version, 0)
+            metrics = {"batch_lag": lag.sum() / jnp.maximum(batch.mask.sum(), 1)}
             if isinstance(sampler, Queue):
                 fresh = batch.mask & (lag <= sampler.max_lag)
-                metrics["stale_fraction"] = 1 - fresh.sum() / jnp.maximum(batch.mask.sum(), 1)
+                metrics["stale_fraction"] = (batch.mask & ~fresh).sum() / jnp.maximum(batch.mask.sum(), 1)
                 batch = batch._replace(mask=fresh)
-            lag = jnp.where(batch.mask, lag, 0)
-            metrics["batch_lag"] = lag.sum() / jnp.maximum(batch.mask.sum(), 1)
             result = model.agent.update(model.networks, state, batch, inputs[1], context)
             metrics.update(result.metrics)
             self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps

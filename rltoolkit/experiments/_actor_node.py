@@ -66,6 +66,7 @@ class ActorNode:
         self._adder = Adder(self._model.row_format, self, plan.num_envs, 1 if plan.table.is_queue else flush_every)
         self._env = make_environment(config, plan, env_seeds, int(slots[0]), evaluation=False)
         self._loop = EnvironmentLoop(self._env, self._actor, self._adder)
+        self._loop._reset()  # a slow first reset is start-up, not a hang
         self._turn: Turn | None = None
         self._episodes: list[Episode] = []
 

@@ -3,14 +3,18 @@
 import concurrent.futures
 import dataclasses
 import itertools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from rltoolkit import _background
+from rltoolkit._errors import InputError, RunError
 from rltoolkit.experiments import _checkpoints, _files, _run_folder
 from rltoolkit.experiments._checkpoints import BEST, LATEST, Arrays
 from rltoolkit.experiments._ledger import Counters
 from rltoolkit.experiments._messages import LearnerCounts, LearnerSnapshot
 from rltoolkit.experiments._plan import Plan
+from rltoolkit.experiments._record import differences
 from rltoolkit.monitoring._writers import JsonLines
 from rltoolkit.replay._rows import Chunk
 
@@ -21,11 +25,10 @@ class Archive:
     def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
         self._plan, workdir = plan, plan.workdir
         self._restored = _checkpoints.newest(workdir, notify)
-        self.counters = Counters(**self._restored.counters) if self._restored else Counters()
+        self.counters = Counters.of(self._restored)
         if self._restored:
+            self._check_replay_fits(self._restored)
             notify(f"Resuming from step {self.counters.actor_steps:,}.")
-        elif (workdir / _run_folder.CONFIG).exists():
-            notify("The earlier run in this folder ended before its first checkpoint, so this one starts afresh.")
         best = _checkpoints.folders(workdir, BEST) and self._read_best(notify)
         self._best_return = best.counters["eval_return_mean"] if best else None
 
@@ -34,8 +37,17 @@ class Archive:
         with _files.explained(workdir / _run_folder.METRICS):
             # Lines after the checkpoint describe steps that will be taken again.
             self._metrics = JsonLines(workdir / _run_folder.METRICS, self.counters.metrics_bytes, _files.opener)
-        self._thread = concurrent.futures.ThreadPoolExecutor(1, "checkpoint")
         self._saves: list[concurrent.futures.Future[None]] = []
+        self._closed = False
+        self._moved_at = 0.0  # when a save last got somewhere
+
+    def _check_replay_fits(self, checkpoint: _checkpoints.Checkpoint) -> None:
+        has_replay = self._plan.saves_replay and _checkpoints.replay_part(0) in checkpoint.checksums
+        if has_replay and (changes := differences(checkpoint.counters["rows"], self._plan.record["rows"], "replay.")):
+            raise InputError(
+                "The saved replay does not fit this config:\n  " + "\n  ".join(changes) + "\n"
+                "With --checkpoint_replay=false the run resumes and refills replay."
+            )
 
     def _read_best(self, notify: Callable[[str], None]) -> _checkpoints.Checkpoint | None:
         try:
@@ -69,7 +81,7 @@ class Archive:
             (_checkpoints.replay_part(index), _checkpoints.chunk_to_arrays(chunk)) for index, chunk in enumerate(replay)
         )
         parts = itertools.chain([("learner", learner.state), ("policy", learner.policy)], replay_parts)
-        values = dataclasses.asdict(counters) | learner.counts._asdict()
+        values = dataclasses.asdict(counters) | learner.counts._asdict() | {"rows": self._plan.record["rows"]}
         self._submit(LATEST, values, parts, self._plan.settings.keep_checkpoints)
 
     def offer_best(self, line: dict[str, Any], policy: Arrays) -> None:
@@ -82,11 +94,30 @@ class Archive:
         """Raises the error of a save that failed."""
         while self._saves and self._saves[0].done():
             self._saves.pop(0).result()
+        if self._saves and time.monotonic() - self._moved_at > self._plan.settings.startup_timeout:
+            self._saves.clear()
+            raise RunError(
+                f"Saving a checkpoint has made no progress for {time.monotonic() - self._moved_at:.0f} s. Check the "
+                "disk, raise startup_timeout, or pass --checkpoint_replay=false. Earlier checkpoints are whole."
+            )
         return bool(self._saves)
 
     def close(self) -> None:
-        self._thread.shutdown(wait=False, cancel_futures=True)
+        self._closed = True
         self._metrics.close()
 
     def _submit(self, kind: str, counters: dict[str, Any], parts: Any, keep: int) -> None:
-        self._saves.append(self._thread.submit(_checkpoints.save, self._plan.workdir, kind, counters, parts, keep))
+        earlier, self._moved_at = list(self._saves), time.monotonic()
+
+        def watched() -> Iterator[tuple[str, Arrays]]:
+            for part in parts:
+                if self._closed:  # the folder may be another run's by now
+                    raise RunError("The run ended before its checkpoint was whole.")
+                yield part
+                self._moved_at = time.monotonic()
+
+        def save() -> None:
+            concurrent.futures.wait(earlier)
+            _checkpoints.save(self._plan.workdir, kind, counters, watched(), keep)
+
+        self._saves.append(_background.start("checkpoint", save))

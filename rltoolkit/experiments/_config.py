@@ -8,6 +8,7 @@ from typing import Any, Literal
 from rltoolkit._errors import InputError
 from rltoolkit._fields import Checked, param
 from rltoolkit.agents import Agent
+from rltoolkit.launch._graph import Limits
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -28,8 +29,14 @@ class Settings(Checked):
     keep_checkpoints: int = param(3, "How many of the latest checkpoints to keep.", low=1)
     stall_timeout: float = param(120.0, "Seconds after which a node's step counts as a hang.", above=0)
     startup_timeout: float = param(600.0, "Seconds that starting a node, or a compile, may take.", above=0)
-    max_restarts: int = param(3, "Restarts allowed for each node in an hour.", low=0)
+    max_restarts: int = param(3, "Restarts allowed for each node before the run fails. Old ones expire.", low=0)
     env_start_interval: float = param(0.0, "Seconds between making one env and the next, over all nodes.", low=0)
+
+    def _limits(self, num_envs: int) -> Limits:
+        startup_timeout = self.startup_timeout + self.env_start_interval * num_envs
+        # Long enough to hold the whole budget of a fault that takes a timeout, or a checkpoint period, to show.
+        window = 2 * (self.max_restarts + 1) * max(self.stall_timeout, startup_timeout, self.checkpoint_every)
+        return Limits(self.stall_timeout, startup_timeout, self.max_restarts, max(3600, window))
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

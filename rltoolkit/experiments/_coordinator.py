@@ -41,9 +41,12 @@ class Coordinator:
         self._joined: set[str] = set()
         self._budgets: dict[str, int] = {}  # of the actors that are taking a turn
         self._learning = False
+        # An actor that died in its turn may have left windows that it never reported. They would keep the learner
+        # that far behind for ever, so the queue is emptied as soon as no node is using it.
+        self._queue_is_miscounted = False
         self._final_evaluation: Turn | None = None
         self._ending: tuple[str, str | None] | None = None  # status and error
-        self._save_at_end = True
+        self._save_at_end, self._closed = True, False
         self._saved_at, self._saved = time.monotonic(), self._position()
 
     # Called by the other nodes as they start.
@@ -52,7 +55,8 @@ class Coordinator:
         """Returns how often the node has started before, from which it derives fresh seeds."""
         with self._lock:
             self._joined.add(name)
-            self._budgets.pop(name, None)
+            if self._budgets.pop(name, None) and self._plan.table.is_queue:
+                self._queue_is_miscounted = True
             self._counters.incarnations[name] = self._counters.incarnations.get(name, 0) + 1
             return self._counters.incarnations[name] - 1
 
@@ -83,7 +87,11 @@ class Coordinator:
                 return Status.DONE
             if "learner" not in self._joined:
                 return Waiting("the learner to start")
-            if remaining <= sum(self._budgets.values()):
+            if self._queue_is_miscounted:
+                return Waiting("the queue to be emptied", pause=0.005)
+            # An unroll that is cut short must be the run's last, or a later policy would finish it.
+            least = self._plan.turn_steps if self._plan.table.is_queue and self._budgets else 1
+            if remaining - sum(self._budgets.values()) < least:
                 return Waiting("the other actors to take the last steps")
             if not self._pacing.can_act(len(self._budgets) * self._plan.turn_windows):
                 return Waiting("the learner to sample from replay", pause=0.005)
@@ -93,10 +101,10 @@ class Coordinator:
 
     def learner_turn(self, report: LearnerReport | None) -> Answer:
         with self._lock:
-            if report:
+            if report and not self._ending:
                 self._ledger.add_learning(report)
                 self._pacing.sampled += self._plan.learner_windows
-            self._learning = self._pacing.can_learn() and not self._ending
+            self._learning = self._pacing.can_learn() and not (self._ending or self._queue_is_miscounted)
             if self._learning:
                 return self._turn()
             return Status.DONE if self._ending else Waiting("the actors to insert into replay", pause=0.005)
@@ -145,6 +153,11 @@ class Coordinator:
             self.stop("finished")
         if self._ending:
             return self._finish(*self._ending)
+        if self._queue_is_miscounted and not (self._budgets or self._learning):
+            self._replay.clear()
+            with self._lock:
+                self._pacing.resume(0, 0)
+                self._queue_is_miscounted = False
         if self._archive.is_saving():
             # However slow the disk is, half a period passes between one save's end and the next one's start.
             self._saved_at = max(self._saved_at, time.monotonic() - self._settings.checkpoint_every / 2)
@@ -153,6 +166,7 @@ class Coordinator:
         return Waiting("the step limit")
 
     def close(self) -> None:
+        self._closed = True
         self._resources.close()
 
     def _finish(self, status: str, error: str | None) -> Status | Waiting:
@@ -182,7 +196,11 @@ class Coordinator:
                 return False
             self._saved, self._counters.debt = self._position(), self._pacing.debt
             counters = copy.deepcopy(self._counters)
-        self._archive.save(counters, self._learner.snapshot(), self._pull_replay())
+        snapshot = self._learner.snapshot()
+        if self._ending:  # the learner's reports no longer count, and the summary must match the checkpoint
+            self._counters.version, self._counters.learner_steps, self._counters.skipped_updates = snapshot.counts
+            self._saved = self._position()
+        self._archive.save(counters, snapshot, self._pull_replay())
         return True
 
     def _pull_replay(self) -> Iterator[Chunk]:
@@ -191,6 +209,8 @@ class Coordinator:
             while (chunk := self._replay.next_export()) is not Status.DONE:
                 if isinstance(chunk, Chunk):
                     yield chunk
+                elif self._closed:
+                    raise RunError("The run ended before its checkpoint was whole.")
 
     def _record_evaluation(self, report: EvaluatorReport) -> None:
         line = self._ledger.add_evaluation(report)
@@ -200,6 +220,9 @@ class Coordinator:
             self._notices.append(f"{report.cut_off} evaluation episodes were cut off at eval_max_steps.")
         if report.turn == self._final_evaluation:
             self._ending = "finished", None
+            if self._ledger.stale_fraction > 0.1:
+                stale = self._ledger.stale_fraction
+                self._notices.append(f"{stale:.0%} of the steps were too stale to learn from. Raise max_lag.")
             if not self._counters.learner_steps:
                 self._notices.append(
                     "The run ended before the first update. Raise num_steps, or lower min_replay_size."

@@ -24,6 +24,7 @@ class EvaluatorNode:
         actor_seed, *env_seeds = seeds(config.seed, "evaluator", coordinator.join("evaluator"), 1 + num_envs)
         self._model = Model(config.agent, plan.spec, config.network_factory)
         self._env = make_environment(config, plan, env_seeds, plan.num_slots, evaluation=True)
+        self._env.reset()  # a slow first reset is start-up, not a hang
         self._actor = Actor(self._model, np.zeros(self._env.num_envs), actor_seed, evaluation=True)
         self._task: tuple[Turn, Evaluation] | None = None
 

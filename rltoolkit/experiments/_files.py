@@ -72,5 +72,5 @@ def explained(path: pathlib.Path) -> Iterator[None]:
         fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
         raise RunError(
             f"Cannot write {path}: {error.strerror}. Earlier checkpoints are whole. "
-            f"{fix}, then run the same command to resume."
+            f"{fix}, then resume: the same command, without --overwrite."
         ) from None

@@ -14,7 +14,7 @@ from rltoolkit.experiments._learner_node import LearnerNode
 from rltoolkit.experiments._plan import Plan
 from rltoolkit.experiments._replay_node import ReplayNode
 from rltoolkit.experiments._resources import usable_cores
-from rltoolkit.launch._graph import Graph, Handle, Limits, NodeSpec
+from rltoolkit.launch._graph import Graph, Handle, NodeSpec
 
 
 def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: bool = False) -> Graph:
@@ -35,8 +35,7 @@ def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: boo
     ]
     if config.eval_episodes:
         nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learner))
-    startup_timeout = config.startup_timeout + config.env_start_interval * (plan.num_slots + plan.num_envs)
-    return Graph("rltoolkit", tuple(nodes), Limits(config.stall_timeout, startup_timeout, config.max_restarts))
+    return Graph("rltoolkit", tuple(nodes), config._limits(plan.num_slots + plan.num_envs))
 
 
 def _threads(count: int) -> dict[str, str]:

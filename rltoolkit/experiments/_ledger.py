@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 from rltoolkit.experiments import _files
+from rltoolkit.experiments._checkpoints import Checkpoint
 from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport
 from rltoolkit.experiments._plan import Plan
 from rltoolkit.monitoring import _timing
@@ -30,6 +31,11 @@ class Counters:
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     incarnations: dict[str, int] = dataclasses.field(default_factory=dict)  # times that each node has started
 
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None) -> "Counters":
+        saved = checkpoint.counters if checkpoint else {}
+        return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved})
+
 
 class Ledger:
     """Adds up reports. Lines of metrics fall due by env steps, so one seed always gives the same lines."""
@@ -39,6 +45,7 @@ class Ledger:
         self.policy_lag = 0
         self.evaluation: dict[str, Any] = {}
         self._eval_returns: list[float] = []
+        self._batches, self._stale = 0, 0.0
         self._plan = plan
         self._resumed_from, self._earlier_seconds = counters.actor_steps, counters.seconds
         self._started: float | None = None
@@ -69,6 +76,8 @@ class Ledger:
             self._since_line[f"learner/{name}"].append(value)
         if self._plan.table.is_queue:
             self._add_lag(report.lag)
+            self._batches += 1
+            self._stale += report.metrics.get("stale_fraction", 0)
         self._add_time("learner", report.seconds)
 
     def add_evaluation(self, report: EvaluatorReport) -> dict[str, Any]:
@@ -108,6 +117,11 @@ class Ledger:
         """The mean of the last 100 training episodes."""
         return statistics.fmean(self.counters.recent_returns) if self.counters.recent_returns else None
 
+    @property
+    def stale_fraction(self) -> float:
+        """The share of a queue's steps that came too late to be learned from."""
+        return self._stale / max(1, self._batches)
+
     def summary(self, status: str, error: str | None) -> dict[str, Any]:
         counters, plan = self.counters, self._plan
         seconds = counters.seconds - self._earlier_seconds
@@ -128,6 +142,7 @@ class Ledger:
                 {**self.evaluation, "eval_returns": self._eval_returns} if status == "finished" else {}
             ),  # only then is it the final policy's
             "policy_lag_max": counters.policy_lag_max,
+            "stale_fraction": self.stale_fraction,
             "actor_restarts": 0,  # a supervisor fills in these two
             "graph_restarts": 0,
             "resumed_from_step": self._resumed_from,

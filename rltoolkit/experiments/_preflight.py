@@ -15,6 +15,7 @@ from rltoolkit.environments import _factory
 from rltoolkit.experiments import _checkpoints, _record, _resources, _run_folder
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._plan import LOCAL, Plan, seeds
+from rltoolkit.launch._watchdog import Watchdog
 from rltoolkit.replay import Queue, Unrolls
 from rltoolkit.specs import EnvironmentSpec
 
@@ -26,7 +27,9 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1) -> P
     if type(num_actors) is not int or num_actors < 1:
         raise InputError(f"num_actors must be a whole number of at least 1, but it is {num_actors!r}.")
     replay = _choose_replay(config, launcher)
-    spec, num_envs, footprint = _probe(config, num_actors)
+    with Watchdog(config._limits(num_envs=3)) as watchdog:
+        watchdog.starting("The first env")
+        spec, num_envs, footprint = _probe(config, num_actors)
     model = Model(config.agent, spec, config.network_factory)
     plan = Plan(
         settings=config._settings(),
@@ -54,8 +57,12 @@ def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Itera
             if overwrite:
                 _run_folder.erase(plan.workdir)
             elif _checkpoints.folders(plan.workdir):
-                changes = _record.check_resume(old, plan.record, config.agent, plan.saves_replay)
+                changes = _record.check_resume(old, plan.record, config.agent)
                 plan = dataclasses.replace(plan, notices=tuple(f"Changed {change}" for change in changes))
+            else:
+                _run_folder.erase(plan.workdir)  # or its best policy would pass for this run's
+                notice = "The earlier run in this folder ended before its first checkpoint, so this one starts afresh."
+                plan = dataclasses.replace(plan, notices=(notice,))
         yield plan
 
 

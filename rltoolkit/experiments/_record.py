@@ -49,7 +49,7 @@ def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
     return EnvironmentSpec(_decode(spec["observations"]), _decode(spec["actions"]), spec["frame_stack"])
 
 
-def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any, saves_replay: bool) -> list[str]:
+def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> list[str]:
     """Refuses changes that the saved state cannot follow, and lists the other changes of hyperparameters."""
     fixed = [name for name, about in described_fields(agent).items() if about.fixed]
     changes = differences(old["agent"], new["agent"], "agent.")
@@ -59,15 +59,14 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any, sav
     if not blocking:
         blocking += differences(old["spec"], new["spec"], "spec.") + differences(old["state"], new["state"], "state.")
         blocking += [change for change in changes if change.split(":")[0].removeprefix("agent.") in fixed]
-    fix = "Choose another workdir, or pass --overwrite to start again."
-    if not blocking and saves_replay and old["checkpoint_replay"]:
-        blocking = differences(old["rows"], new["rows"], "replay.")
-        fix += " With --checkpoint_replay=false it resumes and refills replay."
     if blocking:
         related = changes if old["agent_name"] == new["agent_name"] else []
         lines = list(dict.fromkeys([*related, *blocking]))
         shown = "\n".join(f"  {line}" for line in [*lines[:12], *["..."] * (len(lines) > 12)])
-        raise InputError(f"The run folder holds a run that this config cannot continue:\n{shown}\n{fix}")
+        raise InputError(
+            f"The run folder holds a run that this config cannot continue:\n{shown}\n"
+            "Choose another workdir, or pass --overwrite to start again."
+        )
     return changes
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from rltoolkit import _background
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.launch._janitor import SCRATCH
@@ -30,7 +31,6 @@ class ReplayNode:
             (seed,) = seeds(plan.settings.seed, "replay", coordinator.join("replay_table"), 1)
             self._table = EmbeddedReplay(_table(plan), plan.schema, seed)
         self._writers: dict[str, Writer] = {}
-        self._exporter = concurrent.futures.ThreadPoolExecutor(1, "export")
         self._export: Iterator[Chunk] = iter(())
         self._next_chunk: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
@@ -44,7 +44,6 @@ class ReplayNode:
         return Waiting("requests", pause=0.2)
 
     def close(self) -> None:
-        self._exporter.shutdown(wait=False, cancel_futures=True)
         if self._server:
             self._table.close()
             self._server.close()
@@ -67,9 +66,12 @@ class ReplayNode:
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         self._table.update_priorities(keys, priorities)
 
+    def clear(self) -> None:
+        self._table.clear()
+
     def start_export(self) -> None:
         self._export = (self._server or self._table).export()
-        self._next_chunk = self._exporter.submit(next, self._export, Status.DONE)
+        self._prepare_chunk()
 
     def next_export(self) -> Chunk | Status:
         """A chunk, WORKING if none is ready yet, or DONE."""
@@ -78,8 +80,11 @@ class ReplayNode:
         except concurrent.futures.TimeoutError:
             return Status.WORKING
         if chunk is not Status.DONE:
-            self._next_chunk = self._exporter.submit(next, self._export, Status.DONE)
+            self._prepare_chunk()
         return chunk
+
+    def _prepare_chunk(self) -> None:
+        self._next_chunk = _background.start("export", lambda: next(self._export, Status.DONE))
 
 
 def connect(plan: Plan, node: Any, name: str) -> Any:

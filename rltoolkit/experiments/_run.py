@@ -75,9 +75,10 @@ def run_distributed(
 
         graph, logs = make_graph(config, plan), plan.workdir / _run_folder.LOGS
         workers = _launchpad.ProcessLauncher(graph, forker, logs) if forker else _launchpad.ThreadLauncher(graph)
+        started_from = _saved_counters(plan).actor_steps
         with _native_output(plan, hide=True), contextlib.closing(workers):
             ending = _supervisor.Supervisor(graph, workers, interruption, display.watch, display.notice).run()
-        _amend_summary(plan, ending)
+        _amend_summary(plan, ending, started_from)
         if ending.failure:
             raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
         result = _run_folder.read_result(plan.workdir)
@@ -124,7 +125,7 @@ def _conclude(result: Result, interruption: _signals.Interruption, display: Disp
     return result
 
 
-def _amend_summary(plan: Plan, ending: _supervisor.Ending) -> None:
+def _amend_summary(plan: Plan, ending: _supervisor.Ending, started_from: int) -> None:
     """Adds what only the supervisor knows, and stands in for a coordinator that could not write a summary."""
     path = plan.workdir / _run_folder.SUMMARY
     if ending.leader_finished and path.exists():
@@ -132,9 +133,8 @@ def _amend_summary(plan: Plan, ending: _supervisor.Ending) -> None:
     elif ending.failure and ending.failure.bad_input:
         return
     else:
-        saved = _checkpoints.newest(plan.workdir, lambda warning: None, only="policy")
-        ledger = Ledger(plan, Counters(**saved.counters) if saved else Counters())
-        summary = ledger.summary(*(("failed", ending.failure.text) if ending.failure else ("interrupted", None)))
+        status, error = ("failed", ending.failure.text) if ending.failure else ("interrupted", None)
+        summary = Ledger(plan, _saved_counters(plan)).summary(status, error) | {"resumed_from_step": started_from}
     restarts = {
         "actor_restarts": ending.restarts["actor"],
         "graph_restarts": ending.restarts[_supervisor.GRAPH],
@@ -143,6 +143,10 @@ def _amend_summary(plan: Plan, ending: _supervisor.Ending) -> None:
         if not (plan.workdir / _run_folder.CONFIG).exists():
             _files.write_json(plan.workdir / _run_folder.CONFIG, plan.record)
         _files.write_json(path, summary | restarts)
+
+
+def _saved_counters(plan: Plan) -> Counters:
+    return Counters.of(_checkpoints.newest(plan.workdir, lambda warning: None, only="policy"))
 
 
 def _check_choice(name: str, value: str, known: list[str]) -> None:

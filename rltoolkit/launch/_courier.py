@@ -13,7 +13,7 @@ from rltoolkit import _grpc
 from rltoolkit._errors import RunError
 from rltoolkit.launch._graph import Limits, Status
 from rltoolkit.launch._host import Host, Proxy, request
-from rltoolkit.launch._portable import Parcel
+from rltoolkit.launch._portable import Parcel, apply_environment
 
 _grpc.prepare()
 
@@ -62,7 +62,10 @@ class Service:
     """What a `lp.CourierNode` builds. Under our supervisor it serves until it is told to quit."""
 
     def __init__(self, spec: Parcel, limits: Limits, addresses: Mapping[str, lp.Address], leader: str) -> None:
+        own_process = spec.has_travelled
         self._spec, self._limits, self._addresses, self._leader = spec.open(), limits, addresses, leader
+        if own_process:
+            apply_environment(self._spec.environment)
         self._host = Host(self._spec, limits, lambda name: Line(addresses[name]).send)
         self._quit = threading.Event()
 

@@ -78,7 +78,8 @@ class Limits:
 
     stall_timeout: float  # seconds that a step may take
     startup_timeout: float  # seconds that building a node, or a compile, may take
-    max_restarts: int  # for each node, in an hour
+    max_restarts: int  # for each node
+    restart_window: float  # seconds after which a restart no longer counts
 
 
 @dataclasses.dataclass(frozen=True)

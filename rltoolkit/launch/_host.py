@@ -102,7 +102,7 @@ class Host:
         self._built = threading.Event()
         self._thread = 0
         self._status: Status | Waiting = Status.WORKED
-        self._work = 0
+        self._work, self._compiled_at = 0, 0.0
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Builds the node and steps it until it is done, has failed, or is told to stop."""
@@ -153,6 +153,10 @@ class Host:
     def _health(self) -> Health:
         started, seconds = self._built.is_set(), time.monotonic() - self.since
         patient = not started or (seconds > 0.5 and is_compiling(sys._current_frames().get(self._thread)))
+        if started and patient:
+            self._compiled_at = time.monotonic()
+        elif started:  # a compile earlier in this step does not count against it
+            seconds = min(seconds, time.monotonic() - self._compiled_at)
         waiting = self._status.reason if isinstance(self._status, Waiting) and seconds < 1 else None
         done = self._status is Status.DONE
         return Health(started, done, seconds, patient, self.calling, waiting, self._work, self.failure)

@@ -20,7 +20,7 @@ SCRATCH = "RLTOOLKIT_SCRATCH"  # names a private folder for temporary files, whi
 
 @contextlib.contextmanager
 def guard() -> Iterator[None]:
-    """If this process dies inside the block, the processes that it started inside the block are killed."""
+    """No process that is started inside the block outlives it, even if this one is killed."""
     earlier = [str(child.pid) for child in psutil.Process().children(recursive=True)]
     previous, scratch = os.environ.get(SCRATCH), tempfile.mkdtemp(prefix="rltoolkit-")
     # Not run by its path: that would put this package's folder first on sys.path.
@@ -35,9 +35,19 @@ def guard() -> Iterator[None]:
         os.environ.pop(SCRATCH, None)
         if previous:
             os.environ[SCRATCH] = previous
+        kill(process for process in marked(SCRATCH, scratch) if not _is_pythons_own(process))
         janitor.kill()
         janitor.wait()
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _is_pythons_own(process: psutil.Process) -> bool:
+    """multiprocessing starts these helpers on first use, and the rest of the user's program may need them."""
+    with contextlib.suppress(psutil.Error):
+        return any(
+            f"multiprocessing.{name} " in " ".join(process.cmdline()) for name in ("resource_tracker", "forkserver")
+        )
+    return False
 
 
 def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:

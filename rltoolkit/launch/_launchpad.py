@@ -109,8 +109,7 @@ class ProcessLauncher(_Launcher):
 
     def start(self, name: str) -> None:
         function, log = cloudpickle.dumps(self._nodes[name].function), self._logs / f"{name}.log"
-        environment, timeout = self._specs[name].environment, self._graph.limits.startup_timeout
-        self._processes[name] = self._forker.fork(function, log, environment, timeout)
+        self._processes[name] = self._forker.fork(function, log, self._graph.limits.startup_timeout)
 
     def _is_running(self, name: str) -> bool:
         return name in self._processes and self._processes[name].is_running()

@@ -28,24 +28,38 @@ def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) ->
     Nothing is restarted. An exception reaches the caller as it is, after the leader has recorded it.
     """
     nodes: dict[str, Any] = {}
-    with contextlib.ExitStack() as stack:
-        watchdog = stack.enter_context(Watchdog(graph.limits))
+
+    def end(status: str, error: str | None) -> None:
+        if leader := nodes.get(graph.leader):
+            save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
+            watchdog.starting("The final checkpoint")
+            leader.stop(status, error, save)
+            while leader.step() is not Status.DONE:
+                time.sleep(0.001)
+
+    def close(name: str) -> None:
+        watchdog.stepping(f"Closing {name}")
+        # After a signal, which reaches simulators too, there may be nothing left to close.
+        with contextlib.suppress(*[Exception] * bool(interruption.number)):
+            nodes[name].close()
+
+    with Watchdog(graph.limits, lambda report: end("failed", report)) as watchdog, contextlib.ExitStack() as stack:
         try:
             for spec in graph.nodes:
                 if interruption.number and nodes:
-                    break
+                    return end("interrupted", None)
                 watchdog.starting(spec.name)
                 nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
-                stack.callback(nodes[spec.name].close)
-            else:
-                _step_until_done(graph, nodes, interruption, watch, watchdog)
-                watch(nodes[graph.leader], final=True)
-                return
-            _end(nodes[graph.leader], watchdog, "interrupted", None, save=False)
-        except Exception as error:
-            if graph.leader in nodes:
-                save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
-                _end(nodes[graph.leader], watchdog, "failed", describe_exception(watchdog.node, error), save)
+                stack.callback(close, spec.name)
+            _step_until_done(graph, nodes, interruption, watch, watchdog)
+            return watch(nodes[graph.leader], final=True)
+        except (Exception, SystemExit) as error:
+            report = describe_exception(watchdog.node, error)
+            if interruption.number and nodes and watchdog.node != graph.leader:  # the signal killed a simulator
+                return end("interrupted", None)
+            end("failed", report)
+            if isinstance(error, SystemExit):  # which would pass for success
+                raise RunError(report) from None
             raise
 
 
@@ -78,10 +92,3 @@ def _step_until_done(
             raise RunError(describe_deadlock(waits))
         else:
             time.sleep(0.001)
-
-
-def _end(leader: Any, watchdog: Watchdog, status: str, error: str | None, save: bool) -> None:
-    watchdog.starting("the final checkpoint")
-    leader.stop(status, error, save)
-    while leader.step() is not Status.DONE:
-        time.sleep(0.001)

@@ -7,7 +7,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -85,6 +85,10 @@ class Parcel:
         path = [os.path.abspath(entry) for entry in sys.path]
         return Parcel, (_Sealed(cloudpickle.dumps(self._value), path, _changed_flags()),)
 
+    @property
+    def has_travelled(self) -> bool:
+        return isinstance(self._value, _Sealed)
+
     def open(self) -> Any:
         if isinstance(self._value, _Sealed):
             sealed = self._value
@@ -94,6 +98,13 @@ class Parcel:
                 _restore_flags(sealed.flags)
             self._value = pickle.loads(sealed.data)
         return self._value
+
+
+def apply_environment(environment: Mapping[str, str]) -> None:
+    """Sets variables in a process that may have imported JAX, but has not used it."""
+    os.environ.update(environment)
+    if "JAX_PLATFORMS" in environment and "jax" in sys.modules:  # it is read on import
+        sys.modules["jax"].config.update("jax_platforms", environment["JAX_PLATFORMS"])
 
 
 def _changed_flags() -> dict[str, tuple[str, bytes]] | None:

@@ -18,7 +18,7 @@ import sys
 import time
 import traceback
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from multiprocessing.connection import Connection, Pipe
 from typing import NoReturn
 
@@ -32,6 +32,8 @@ _MARK = "RLTOOLKIT_PROCESS"  # inherited by all that a process starts
 _PR_SET_PDEATHSIG = 1
 # These are read on import, so they hold for every node. Only XLA does heavy arithmetic, and it has its own pool.
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"), "1")
+# glibc gives each of gRPC's many threads a heap of its own, and each heap would keep a checkpoint's buffers.
+_FEW_HEAPS = {"MALLOC_ARENA_MAX": "2"}
 
 
 class Process:
@@ -83,14 +85,12 @@ class Forker:
         self._log = pathlib.Path(os.environ[_janitor.SCRATCH], "forker.log")
         self._spawn()
 
-    def fork(
-        self, pickled_function: bytes, log: pathlib.Path, environment: Mapping[str, str], timeout: float
-    ) -> Process:
+    def fork(self, pickled_function: bytes, log: pathlib.Path, timeout: float) -> Process:
         mark, deadline = uuid.uuid4().hex, time.monotonic() + timeout
         log_start = log.stat().st_size if log.exists() else 0
         for _ in range(2):  # the helper can be killed like any other process
             with contextlib.suppress(OSError, EOFError):
-                self._connection.send((pickled_function, log, {**environment, _MARK: mark}))
+                self._connection.send((pickled_function, log, mark))
                 while self._connection.poll(max(0, deadline - time.monotonic())):
                     if (pid := self._receive()) is not None:
                         self._processes[pid] = Process(pid, mark, log, log_start)
@@ -131,7 +131,7 @@ class Forker:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**_ONE_THREAD, **os.environ},
+                env={**_ONE_THREAD, **_FEW_HEAPS, **os.environ},
                 start_new_session=True,  # Ctrl-C is for the launcher, which winds the run up in order
             )
 
@@ -177,7 +177,7 @@ def _serve(descriptor: int, launcher: int, preload: list[str]) -> NoReturn:
     os._exit(0)
 
 
-def _run(helper: int, pickled_function: bytes, log: pathlib.Path, environment: dict[str, str]) -> NoReturn:
+def _run(helper: int, pickled_function: bytes, log: pathlib.Path, mark: str) -> NoReturn:
     exit_code = 1
     try:
         os.setsid()
@@ -189,9 +189,7 @@ def _run(helper: int, pickled_function: bytes, log: pathlib.Path, environment: d
         print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()}")
         faulthandler.enable()
         faulthandler.register(signal.SIGUSR1)
-        os.environ.update(environment)
-        if "JAX_PLATFORMS" in environment and "jax" in sys.modules:  # it was read on import
-            sys.modules["jax"].config.update("jax_platforms", environment["JAX_PLATFORMS"])
+        os.environ[_MARK] = mark
         if "numpy" in sys.modules:  # or every node would draw the same global random numbers
             sys.modules["numpy"].random.seed()
         pickle.loads(pickled_function)()

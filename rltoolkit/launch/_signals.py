@@ -1,10 +1,23 @@
 """Turns Ctrl-C and SIGTERM into a request that the run checks between steps."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from typing import Any
+
+_replaced: dict[signal.Signals, Any] = {}  # the handlers from before the run
+
+
+def _restore_in_child() -> None:
+    """A forked simulator must still die of `terminate()`. It may go on ignoring Ctrl-C."""
+    for number in _replaced.keys() - {signal.SIGINT}:
+        signal.signal(number, _replaced[number])
+    _replaced.clear()
+
+
+os.register_at_fork(after_in_child=_restore_in_child)
 
 
 class Interruption:
@@ -34,8 +47,10 @@ def deferred() -> Iterator[Interruption]:
     if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup asks for it to be ignored
         numbers.append(signal.SIGHUP)
     previous = {number: signal.signal(number, handle) for number in numbers}
+    _replaced.update(previous)
     try:
         yield interruption
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+            _replaced.pop(number, None)

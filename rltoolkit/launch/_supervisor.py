@@ -15,7 +15,7 @@ from rltoolkit.launch._signals import Interruption
 from rltoolkit.launch._watchdog import describe_hang
 
 GRAPH = "graph"  # the key under which restarts of the whole graph are counted
-_TICK, _POLL, _BUDGET_PERIOD = 0.05, 0.5, 3600.0
+_TICK, _POLL = 0.05, 0.5
 
 
 class Workers(Protocol):
@@ -133,7 +133,7 @@ class Supervisor:
                 self._show(self)
 
     def _is_silent(self, node: _Watch) -> bool:
-        return node.started and self._polled_at - node.answered_at > min(3.0, self._limits.stall_timeout / 2) + _POLL
+        return node.started and self._polled_at - node.answered_at > min(2.5, self._limits.stall_timeout / 2) + _POLL
 
     def _find_fault(self) -> tuple[NodeSpec, Failure] | None:
         """A node that others depend on is blamed first, because its fault soon looks like theirs."""
@@ -175,7 +175,10 @@ class Supervisor:
         if not failure.retry:
             return failure
         now, key = time.monotonic(), spec.name if spec.replaceable else GRAPH
-        faults = self._faults[key] = [*(f for f in self._faults[key] if now - f[0] < _BUDGET_PERIOD), (now, failure)]
+        faults = self._faults[key] = [
+            *(f for f in self._faults[key] if now - f[0] < self._limits.restart_window),
+            (now, failure),
+        ]
         if len(faults) > self._limits.max_restarts:
             spent = f"\nRestarting {len(faults) - 1} times did not help (see max_restarts)." if len(faults) > 1 else ""
             return dataclasses.replace(faults[0][1], text=faults[0][1].text + spent)
@@ -193,8 +196,10 @@ class Supervisor:
         told, give_up_at = None, float("inf")
         while not self._leader.done and time.monotonic() < give_up_at:
             lost = any(self._is_lost(node) for node in essential)
-            if lost:
-                give_up_at = min(give_up_at, time.monotonic() + 2)
+            if lost and give_up_at == float("inf"):
+                give_up_at = time.monotonic() + 1
+                if self._leader.started and not failure:
+                    self._notify("A node that holds the run's state is not ready, so no new checkpoint is saved.")
             if self._is_lost(self._leader):
                 break
             if told != lost:
@@ -207,7 +212,7 @@ class Supervisor:
     def _is_lost(self, node: _Watch) -> bool:
         """A node whose step raised still answers calls, which is all that a checkpoint needs of a follower."""
         failed_leader = node is self._leader and node.health and node.health.failure
-        silent = self._polled_at - node.answered_at > self._limits.stall_timeout
+        silent = self._is_silent(node) if self._interruption.number else self._hang(node)
         if not node.started:  # it may have, since it was last asked
             with contextlib.suppress(TimeoutError):
                 node.health = self._call(node.spec.name, "_health")

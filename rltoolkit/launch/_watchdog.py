@@ -1,10 +1,12 @@
 """Tells a hang from slow work, and ends a hang in a single-process run."""
 
+import contextlib
 import os
 import signal
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -42,7 +44,8 @@ def describe_hang(name: str, seconds: float, starting: bool, stack: str) -> str:
 class Watchdog:
     """Raises a RunError in the main thread when a step outlasts its limit. A breakpoint is not a hang."""
 
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, last_words: Callable[[str], None] = lambda report: None) -> None:
+        self._last_words = last_words
         self.node = "the run"
         self._limits = limits
         self._steps, self._starting = 0, True
@@ -71,17 +74,20 @@ class Watchdog:
 
     def _watch(self) -> None:
         main, tick = threading.main_thread().ident or 0, min(1.0, self._limits.stall_timeout / 4)
-        watched, seconds = 0, 0.0
+        watched, seconds = (0, True), 0.0
         while not self._closed.wait(tick):
             # Ticks are counted, not the clock read, so that time spent suspended by Ctrl-Z is no hang.
             frame = sys._current_frames()[main]
-            seconds = seconds + tick if watched == self._steps and not inside(frame, _DEBUGGERS) else 0.0
-            watched, starting = self._steps, self._starting or is_compiling(frame)
+            starting = self._starting or is_compiling(frame)
+            seconds = seconds + tick if watched == (self._steps, starting) and not inside(frame, _DEBUGGERS) else 0.0
+            watched = self._steps, starting
             if seconds >= (self._limits.startup_timeout if starting else self._limits.stall_timeout):
                 self._report = describe_hang(self.node, seconds, starting, "".join(traceback.format_stack(frame)))
                 signal.pthread_kill(main, signal.SIGUSR2)
                 if not self._closed.wait(_NATIVE_SECONDS) and self._report:
                     print(f"error: {self._report}", file=sys.stderr, flush=True)
+                    with contextlib.suppress(Exception):
+                        self._last_words(self._report)
                     os._exit(1)  # native code has not returned to Python, so no exception can reach it
                 seconds = 0.0
 

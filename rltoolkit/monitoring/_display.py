@@ -1,11 +1,13 @@
 """Shows progress: live on a terminal, and as plain lines elsewhere."""
 
 import collections
+import contextlib
 import datetime
+import os
 import sys
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 _LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
 
@@ -51,7 +53,8 @@ class Display:
         self._notices = progress.notices
         figures = self._figures(progress, now)
         if self._live:
-            self._live.update(_panel(progress, figures), refresh=True)
+            with contextlib.suppress(OSError):
+                self._live.update(_panel(progress, figures), refresh=True)
         elif now - self._printed_at >= _LINE_SECONDS:
             self._printed_at = now
             count = f"step {progress.steps:,} of {progress.total_steps:,}"
@@ -62,7 +65,7 @@ class Display:
         if self._live:
             self._live.console.print(text, style="yellow", markup=False, highlight=False, soft_wrap=True)
         else:
-            print(text, file=sys.stderr, flush=True)
+            _write(sys.stderr, text)
 
     def conclude(self, summary: Mapping[str, Any]) -> None:
         line = f"{summary['status'].capitalize()} at step {summary['actor_steps']:,}"
@@ -75,19 +78,17 @@ class Display:
             mean, spread = summary["eval_return_mean"], summary["eval_return_std"]
             self._print(f"Final policy: return {mean:.1f} ± {spread:.1f} over {summary['eval_episodes']} episodes.")
         if summary["status"] == "interrupted":
-            self._print("The same command resumes.")
+            self._print("To resume, run the same command, without --overwrite.")
 
     def close(self) -> None:
         if self._live:
-            self._live.stop()
+            with contextlib.suppress(OSError):
+                self._live.stop()
             self._live = None
 
     def _print(self, text: str) -> None:
         if not self._quiet:
-            try:
-                print(text, flush=True)
-            except OSError:  # a closed pipe or terminal must not end the run
-                self._quiet = True
+            _write(sys.stdout, text)
 
     def _figures(self, progress: Progress, now: float) -> dict[str, str]:
         history = self._history
@@ -109,6 +110,15 @@ class Display:
         if progress.eval_return is not None:
             figures["evaluation"] = f"{progress.eval_return:.1f}"
         return figures
+
+
+def _write(stream: TextIO, text: str) -> None:
+    """A closed pipe or terminal must not end the run, nor change its exit code when Python flushes at the end."""
+    try:
+        print(text, file=stream, flush=True)
+    except OSError:
+        with open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _panel(progress: Progress, figures: dict[str, str]) -> Any:

@@ -2,12 +2,12 @@
 
 import collections
 import concurrent.futures
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
 
+from rltoolkit import _background
 from rltoolkit._errors import NoAnswerError, RunError
 from rltoolkit.replay import _priorities
 from rltoolkit.replay._reverb_native import TABLE, Layout, core, message
@@ -121,17 +121,8 @@ class ReverbReplay:
 
     def _call(self, name: str, function: Callable[[], T]) -> T:
         """Most of Reverb's calls block for ever on a dead server, so they run in a thread that can be left behind."""
-        result: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def run() -> None:
-            try:
-                result.set_result(function())
-            except Exception as error:
-                result.set_exception(error)
-
-        threading.Thread(target=run, name=f"reverb {name}", daemon=True).start()
         try:
-            return result.result(self._timeout)
+            return _background.start(f"reverb {name}", function).result(self._timeout)
         except (concurrent.futures.TimeoutError, RuntimeError) as error:
             raise self._no_answer(name, error) from None
 

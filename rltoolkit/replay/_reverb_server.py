@@ -3,13 +3,14 @@
 import contextlib
 import io
 import itertools
+import os
 import pathlib
 import shutil
 import sys
 import tempfile
 import zlib
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import cramjam
 import numpy as np
@@ -50,25 +51,27 @@ class ReverbServer:
             try:
                 saved = pathlib.Path(core().Client(self.address).Checkpoint())
             except RuntimeError as error:
-                raise RunError(
-                    f"Reverb cannot save to {self._folder}: {error}. Free space there, or set TMPDIR."
-                ) from None
+                raise self._cannot_save(error) from None
             if not (saved / "DONE").exists():
                 raise RunError(f"Reverb reported a checkpoint in {saved}, but did not complete it.")
-            chunks = {
-                chunk.key: chunk.data.tensors[0].content for chunk in _read(saved / "chunks.tfrecord", "ChunkData")
-            }
-            items = _read(saved / "items.tfrecord", "Item")
             item_bytes = self._layout.window_bytes * self._layout.per_item
-            while part := list(itertools.islice(items, max(1, EXPORT_BYTES // item_bytes))):
-                yield self._to_chunk(part, chunks)
+            with open(self._folder / "chunks", "w+b") as file:
+                chunks, items = _Spool(file, saved / "chunks.tfrecord"), _read(saved / "items.tfrecord", "Item")
+                while part := list(itertools.islice(items, max(1, EXPORT_BYTES // item_bytes))):
+                    yield self._to_chunk(part, chunks)
+        except OSError as error:
+            raise self._cannot_save(error) from None
         finally:
+            (self._folder / "chunks").unlink(missing_ok=True)
             for path in self._folder.glob("*"):
                 shutil.rmtree(path, ignore_errors=True)
 
     def close(self) -> None:
         self._server.Stop()
         shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _cannot_save(self, error: Exception) -> RunError:
+        return RunError(f"Reverb cannot save to {self._folder}: {error}. Free space there, or set TMPDIR.")
 
     def _make_table(self) -> Any:
         reverb, table, endless = core(), self._table, sys.float_info.max
@@ -88,9 +91,9 @@ class ReverbServer:
             signature=None,
         )
 
-    def _to_chunk(self, items: list[Any], chunks: dict[int, bytes]) -> Chunk:
+    def _to_chunk(self, items: list[Any], chunks: "_Spool") -> Chunk:
         def decode(keys: Any, width: int) -> np.ndarray:
-            data = b"".join(cramjam.snappy.decompress_raw(chunks[key]) for key in keys)
+            data = b"".join(chunks.read(key) for key in keys)
             return np.frombuffer(data, np.uint8).reshape(-1, width)
 
         schema, layout = self._schema, self._layout
@@ -105,6 +108,22 @@ class ReverbServer:
         for window, (keys, _), start in zip(windows, columns, padding, strict=True):
             window[start : start + len(keys)] = [places.setdefault(key, len(places)) for key in keys]
         return Chunk(from_bytes(decode(places, schema.row.itemsize), schema.row), windows, heads, priorities)
+
+
+class _Spool:
+    """Reverb's chunks by key. They are kept in a file: in memory they would be a second copy of the table."""
+
+    def __init__(self, file: BinaryIO, source: pathlib.Path) -> None:
+        self._file = file
+        self._places = {  # an offset and a length in one number
+            chunk.key: file.tell() << 32 | file.write(chunk.data.tensors[0].content)
+            for chunk in _read(source, "ChunkData")
+        }
+        file.flush()
+
+    def read(self, key: int) -> Any:
+        offset, length = divmod(self._places[key], 1 << 32)
+        return cramjam.snappy.decompress_raw(os.pread(self._file.fileno(), length, offset))
 
 
 def _read(path: pathlib.Path, name: str) -> Iterator[Any]:

@@ -131,3 +131,10 @@ gymnasium.register("Mine-v0", lambda: toy.Env(on_step=lambda steps: {}["no such 
     assert run.returncode == 1
     assert 'mine.py", line 4' in run.stderr
     assert "KeyError: 'no such joint'" in run.stderr
+
+
+def test_a_closed_pipe_changes_nothing(tmp_path):
+    with subprocess.Popen([sys.executable, BASELINES / "run_dqn.py", *SMALL], stdout=subprocess.PIPE) as process:
+        process.stdout.close()
+    assert process.returncode == 0
+    assert toy.summary(tmp_path / "runs/dqn_CartPole-v1_0")["status"] == "finished"

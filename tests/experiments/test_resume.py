@@ -4,13 +4,14 @@ import pathlib
 import shutil
 import stat
 import subprocess
+import time
 
 import gymnasium
 import numpy as np
 import pytest
 
 import rltoolkit
-from rltoolkit import InputError, cli, experiments
+from rltoolkit import InputError, RunError, cli, experiments, replay
 from rltoolkit.agents import dqn
 from rltoolkit.experiments import _checkpoints, _run_folder
 from tests import toy
@@ -35,8 +36,8 @@ def contents(folder):
 def test_five_resumes_across_topologies_and_back_ends_carry_everything_on(tmp_path):
     agent, known, records = toy.Tally(prioritized=True), {}, []
     legs = [(0, "embedded"), (2, "reverb"), (3, "embedded"), (0, "reverb"), (1, "reverb"), (0, "embedded")]
-    for leg, (num_actors, replay) in enumerate(legs, 1):
-        config = toy.config(tmp_path, varied, 400 * leg, agent, replay=replay)
+    for leg, (num_actors, back_end) in enumerate(legs, 1):
+        config = toy.config(tmp_path, varied, 400 * leg, agent, replay=back_end)
         result = experiments.run_distributed(config, num_actors) if num_actors else experiments.run_experiment(config)
         assert (result.resumed_from_step, result.actor_steps) == (400 * (leg - 1), 400 * leg)
         state = toy.saved(tmp_path).read("policy")
@@ -115,7 +116,7 @@ def test_a_change_that_cannot_be_resumed_is_refused_showing_the_difference(tmp_p
     before = contents(tmp_path)
     for change, message in [
         ({"hidden_sizes": (5,)}, r"agent.hidden_sizes: \[4\] -> \[5\]"),
-        ({"n_step": 7}, r"(?s)agent.n_step: \d -> 7.*checkpoint_replay=false"),
+        ({"n_step": 7}, r"(?s)length=\d.* -> .*length=7.*checkpoint_replay=false"),
         ({"settings": {"seed": 1}}, "seed: 0 -> 1"),
         ({"factory": lambda seed: gymnasium.make("CartPole-v1")}, r"spec.observations.shape: \[2\] -> \[4\]"),
     ]:
@@ -213,3 +214,19 @@ def test_a_run_folder_of_format_1_gives_its_policy_and_resumes(tmp_path):
     assert summary["resumed_from_step"] == expected["actor_steps"]
     assert summary["learner_steps"] > expected["learner_steps"]
     assert len(toy.saved_replay(workdir)["windows"]) > windows + 400
+
+
+def test_a_run_that_never_saved_leaves_no_best_policy_to_the_next(tmp_path, capsys):
+    experiments.run_experiment(toy.config(tmp_path, lambda seed: toy.Env(length=50)))
+    shutil.rmtree(*_checkpoints.folders(tmp_path))
+    experiments.run_experiment(toy.config(tmp_path, seed=1))
+    assert "starts afresh" in capsys.readouterr().err
+    assert _checkpoints.newest(tmp_path, print, _checkpoints.BEST).counters["eval_return_mean"] == 10
+
+
+def test_a_save_that_stalls_ends_the_run(tmp_path, monkeypatch):
+    experiments.run_experiment(toy.config(tmp_path))
+    monkeypatch.setattr(replay.EmbeddedReplay, "export", lambda self: iter(lambda: time.sleep(30), 0))
+    with pytest.raises(RunError, match="Saving a checkpoint has made no progress"):
+        experiments.run_experiment(toy.config(tmp_path, steps=900, startup_timeout=4))
+    assert (toy.summary(tmp_path)["status"], toy.saved(tmp_path).counters["actor_steps"]) == ("failed", 600)

@@ -1,5 +1,7 @@
 import dataclasses
 import json
+import multiprocessing
+import subprocess
 import sys
 import threading
 import time
@@ -217,3 +219,47 @@ def test_the_files_of_a_run_are_strict_json(tmp_path):
     experiments.run_experiment(toy.config(tmp_path))
     for text in [(tmp_path / name).read_text() for name in ("config.json", "summary.json")]:
         assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 1
+
+
+def test_an_env_that_calls_exit_fails_the_run_and_the_work_is_saved(tmp_path):
+    with pytest.raises(RunError, match="SystemExit"):
+        experiments.run_experiment(toy.config(tmp_path, lambda seed: toy.Env(on_step=lambda n: n < 300 or sys.exit())))
+    assert toy.saved(tmp_path).counters["actor_steps"] == 256
+
+
+def test_a_factory_that_always_hangs_meets_the_start_up_deadline(tmp_path):
+    with pytest.raises(RunError, match=r"(?s)The first env has not started.*sleep\(600\)"):
+        experiments.run_experiment(toy.config(tmp_path, lambda seed: time.sleep(600), startup_timeout=1))
+
+
+def test_a_slow_first_reset_is_not_a_hang(tmp_path):
+    class Loading(toy.Env):
+        action_space = gymnasium.spaces.MultiDiscrete(2)  # so that no reset is made to look for a mask
+
+        def reset(self, *, seed=None, options=None):
+            time.sleep(2 * (seed is not None))
+            return super().reset(seed=seed)
+
+    assert (
+        experiments.run_experiment(toy.config(tmp_path, lambda seed: Loading(), stall_timeout=1)).status == "finished"
+    )
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_simulators_can_be_terminated_and_none_that_was_forgotten_is_left(tmp_path):
+    forgotten = []
+
+    class Forking(toy.Env):
+        def __init__(self):
+            super().__init__()
+            forgotten.append(subprocess.Popen(["sleep", "600"]))
+            self.child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[30])
+            self.child.start()
+            time.sleep(0.2)
+
+        def close(self):
+            self.child.terminate()
+            self.child.join()
+
+    experiments.run_experiment(toy.config(tmp_path, lambda seed: Forking(), stall_timeout=5))
+    assert [process.wait(5) for process in forgotten] == [-9] * 4

@@ -54,6 +54,7 @@ def test_a_signal_checkpoints_and_exits_within_five_seconds(tmp_path, training, 
     summary = toy.summary(tmp_path / "run")
     assert (summary["status"], summary["eval_return_mean"]) == ("interrupted", None)
     assert toy.saved(tmp_path / "run").counters["actor_steps"] == summary["actor_steps"] >= reached
+    assert len(list(tmp_path.glob("run/checkpoints/checkpoint_*"))) == 1
     assert not chaos.survivors(family)
 
 
@@ -190,6 +191,7 @@ experiments.run_experiment(toy.config("run", lambda seed: toy.Env(on_step=deadlo
     assert run.returncode == 1
     assert "actor_0 has hung" in run.stderr
     assert "in deadlock" in run.stderr
+    assert toy.summary(tmp_path / "run")["status"] == "failed"
 
 
 def test_time_spent_suspended_is_not_a_hang(tmp_path, training):

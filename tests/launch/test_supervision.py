@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.chaos import node_pid
 from rltoolkit import InputError, RunError, experiments
-from rltoolkit.experiments import _graph, _learner_node
+from rltoolkit.experiments import _actor_node, _graph, _learner_node
 from tests import toy
 
 pytestmark = pytest.mark.launchpad
@@ -46,7 +46,8 @@ def test_the_step_limit_ends_a_run_whose_actors_wait_on_replay(tmp_path, launch_
 def test_a_queue_bounds_the_lag(tmp_path, max_lag, replay):
     config = toy.config(tmp_path, steps=4000, agent=toy.Tally(max_lag=max_lag), num_envs=4, replay=replay)
     result = experiments.run_distributed(config, 2)
-    assert min(1, max_lag) <= result.policy_lag_max <= max_lag
+    assert (result.policy_lag_max > 0) == (max_lag > 0)
+    assert result.summary["stale_fraction"] <= (0.2 if max_lag else 0)
     assert toy.saved(tmp_path).read("policy")["steps_learned"] > (0.5 if max_lag else 0.95) * result.actor_steps
 
 
@@ -215,3 +216,19 @@ def test_only_the_learner_may_take_an_accelerator_and_actors_have_one_thread(tmp
 
     experiments.run_distributed(with_fault(tmp_path, report, steps=400, agent=Reporting()), 1)
     assert ((tmp_path / "seen").read_text(), (tmp_path / "learner").read_text()) == ("cpu 1", "None")
+
+
+def test_windows_that_a_dead_actor_never_reported_do_not_leave_the_queue_behind(tmp_path, monkeypatch):
+    die = toy.once(tmp_path / "fired", 0, lambda: os._exit(1))
+
+    class Unlucky(_actor_node.ActorNode):
+        def _report(self):
+            die(0 if self._adder.version > 3 else 1)
+            return super()._report()
+
+    monkeypatch.setattr(_graph, "ActorNode", Unlucky)
+    config = toy.config(tmp_path / "run", steps=3000, agent=toy.Tally(max_lag=0), num_envs=4)
+    result = experiments.run_distributed(config, 2)
+    assert result.actor_restarts == 1
+    assert result.summary["stale_fraction"] < 0.05
+    assert toy.saved(tmp_path / "run").read("policy")["steps_learned"] > 0.9 * result.actor_steps
