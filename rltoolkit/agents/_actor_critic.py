@@ -51,7 +51,7 @@ def default_networks(agent: Any, spec: EnvironmentSpec, torso: nets.Torso | None
     towers = ("shared",) if shared else ("actor", "critic")
     activation = getattr(jax.nn, agent.activation or ("relu" if images else "tanh"))
     encode = torso or nets.default_torso(
-        spec.observations,
+        _normalizers.normalized_specs(spec.observations, agent.normalize_observations, agent.normalize_pixels),
         agent.hidden_sizes,
         activation,
         image_network=agent.image_network,
@@ -75,9 +75,10 @@ def initial_carry(networks: Networks, batch_size: int) -> tuple[Array, ...]:
     return tuple(jnp.zeros((batch_size, size)) for size in networks.carry_sizes)
 
 
-def initial_policy(networks: Networks, spec: EnvironmentSpec, key: Array, normalize_observations: bool) -> Policy:
-    inputs = zeros(spec.observations, 1, 1), jnp.zeros((1, 1), jnp.int8), initial_carry(networks, 1)
-    moments = _normalizers.observation_moments(spec.observations) if normalize_observations else ()
+def initial_policy(agent: Any, networks: Networks, spec: EnvironmentSpec, key: Array) -> Policy:
+    moments = _normalizers.observation_moments(spec.observations, agent.normalize_observations, agent.normalize_pixels)
+    observation = _normalizers.normalize_observations(moments, zeros(spec.observations, 1, 1))
+    inputs = observation, jnp.zeros((1, 1), jnp.int8), initial_carry(networks, 1)
     return Policy(hk.transform(networks.unroll).init(key, *inputs), moments)
 
 

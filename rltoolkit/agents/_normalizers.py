@@ -40,8 +40,7 @@ class Moments(NamedTuple):
         return Moments(self.count + added, self.mean + share * shift, variance)
 
 
-# One entry for each leaf of the observation, or none at all when normalisation is off.
-ObservationMoments = tuple[Moments | None, ...]
+ObservationMoments = tuple[Moments | None, ...]  # for each leaf of the observation
 
 
 def no_moments(shape: tuple[int, ...] = ()) -> Moments:
@@ -54,13 +53,25 @@ def masked_mean(values: Array, mask: Array) -> Array:
     return total / jnp.maximum(mask.sum(), 1)
 
 
-def observation_moments(specs: Tree) -> ObservationMoments:
-    """Categories, booleans and bytes have a known scale, and are left to the torso."""
+def observation_moments(specs: Tree, quantities: bool = True, pixels: bool = False) -> ObservationMoments:
+    """Chooses what to normalise: bytes are pixels, and categories and booleans are always left to the torso."""
 
     def moments(spec: ArraySpec) -> Moments | None:
-        return None if spec.discrete or spec.dtype in (np.uint8, np.bool_) else no_moments(spec.shape)
+        if not _is_chosen(spec, quantities, pixels):
+            return None
+        scale = 255.0 if spec.dtype == np.uint8 else 1.0
+        return no_moments(spec.shape)._replace(variance=jnp.full(spec.shape, scale**2))
 
     return tuple(moments(spec) for spec in jax.tree.leaves(specs))
+
+
+def normalized_specs(specs: Tree, quantities: bool, pixels: bool) -> Tree:
+    """The specs of what `normalize_observations` returns."""
+
+    def normalized(spec: ArraySpec) -> ArraySpec:
+        return ArraySpec(spec.shape, np.float32) if _is_chosen(spec, quantities, pixels) else spec
+
+    return jax.tree.map(normalized, specs)
 
 
 def normalize_observations(moments: ObservationMoments, observation: Tree) -> Tree:
@@ -78,3 +89,7 @@ def including_unrolls(moments: ObservationMoments, batch: Batch) -> ObservationM
         None if each is None else each.including(leaves[index][:-1], real[:-1] & real[1:])
         for index, each in enumerate(moments)
     )
+
+
+def _is_chosen(spec: ArraySpec, quantities: bool, pixels: bool) -> bool:
+    return not spec.discrete and spec.dtype != np.bool_ and (pixels if spec.dtype == np.uint8 else quantities)

@@ -42,6 +42,7 @@ class IMPALA(Checked):
     max_abs_reward: float | None = param(None, "Rewards are clipped to this for learning.", above=0)
 
     normalize_observations: bool = param(True, "Standardise observations, except bytes and categories.", fixed=True)
+    normalize_pixels: bool = param(False, "Standardise bytes too, each pixel by itself.", fixed=True)
     normalize_value: bool = param(True, "Values and advantages are in standard deviations of the return.", fixed=True)
 
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the torso's dense layers.", low=1)
@@ -66,7 +67,7 @@ class IMPALA(Checked):
         return Table(windows=Unrolls(self.unroll_length), sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy = _actor_critic.initial_policy(networks, spec, key, self.normalize_observations)
+        policy = _actor_critic.initial_policy(self, networks, spec, key)
         return State(policy, Adam(self.learning_rate).init(policy.params), no_moments())
 
     def policy(self, state: State) -> Policy:

@@ -59,6 +59,7 @@ class PPO(Checked):
     max_abs_reward: float | None = param(None, "Rewards are clipped to this for learning.", above=0)
 
     normalize_observations: bool = param(True, "Standardise observations, except bytes and categories.", fixed=True)
+    normalize_pixels: bool = param(False, "Standardise bytes too, each pixel by itself.", fixed=True)
     normalize_value: bool = param(True, "The critic predicts standardised returns.", fixed=True)
     normalize_advantage: bool = param(True, "Standardise the advantages of each batch.")
 
@@ -86,7 +87,7 @@ class PPO(Checked):
         return Table(windows=Unrolls(self.unroll_length), sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy = _actor_critic.initial_policy(networks, spec, key, self.normalize_observations)
+        policy = _actor_critic.initial_policy(self, networks, spec, key)
         return State(policy, Adam(self.learning_rate).init(policy.params), no_moments(), jnp.ones(()))
 
     def policy(self, state: State) -> Policy:

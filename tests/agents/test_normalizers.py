@@ -4,6 +4,7 @@ import pytest
 from gymnasium.vector import AutoresetMode
 
 from rltoolkit.agents import _normalizers, ppo
+from rltoolkit.networks import default_torso
 from rltoolkit.specs import IDLE, ArraySpec
 from tests.agents.unrolls import collect, counters
 
@@ -44,6 +45,15 @@ def test_only_quantities_of_unknown_scale_are_normalised_and_clipped():
         "pixel": [3, 200],
     }
     assert result["pixel"].dtype == np.uint8
+
+
+def test_pixels_are_normalised_on_request_and_then_reach_the_torso_as_floats():
+    spec, pixels = ArraySpec((2,), np.uint8, 0, 255), np.uint8([[10, 51], [250, 51]])
+    (moments,) = _normalizers.observation_moments(spec, pixels=True)
+    np.testing.assert_allclose(_normalizers.normalize_observations((moments,), pixels), pixels / 255, rtol=1e-6)
+    normalized = _normalizers.normalize_observations((including(moments, pixels, np.ones(2, bool)),), pixels)
+    torso = default_torso(_normalizers.normalized_specs(spec, quantities=True, pixels=True), [])
+    np.testing.assert_allclose(torso(normalized), [[-1, 0], [1, 0]], atol=1e-6)
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)
