@@ -54,8 +54,10 @@ def figure(cells: list) -> Figure:
             panel.plot(*zip(*run["curve"], strict=True), color=COLOURS[cell.topology], linewidth=1, alpha=0.6)
         if cell.topology == "local" and "success_above" not in cell.row:
             panel.axhline(cell.row["pass_mark"], color="grey", linestyle="--", linewidth=1)
-        panel.set_xlim(0, cell.row["budget"])
         panel.xaxis.set_major_formatter(EngFormatter(sep=""))
+    for name, panel in panels.items():
+        if not any(cell.runs() for cell in cells if cell.name == name):
+            panel.set(xticks=[], yticks=[], title=f"{name}: no results")
     keys = [Line2D([], [], color=COLOURS[topology], label=label) for topology, label in LABELS.items()]
     keys.append(Line2D([], [], color="grey", linestyle="--", label="pass mark"))
     result.legend(handles=keys, loc="outside upper center", ncols=len(keys), frameon=False)

@@ -66,10 +66,9 @@ class D4PG(Checked):
     @property
     def atoms(self) -> np.ndarray:
         """The returns that the critic's logits stand for."""
-        ends = np.array([self.v_min, self.v_max])
         if self.atom_spacing == "linear":
-            return np.linspace(*ends, self.num_atoms, dtype=np.float32)
-        return np.sinh(np.linspace(*np.arcsinh(ends), self.num_atoms)).astype(np.float32)
+            return np.linspace(self.v_min, self.v_max, self.num_atoms, dtype=np.float32)
+        return np.sinh(np.linspace(np.arcsinh(self.v_min), np.arcsinh(self.v_max), self.num_atoms)).astype(np.float32)
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         size = require_bounded_box(self, spec)

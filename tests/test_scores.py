@@ -1,0 +1,64 @@
+"""The rules of benchmarks/scores.py, without training."""
+
+import pytest
+
+from benchmarks import scores
+from rltoolkit.agents import _registry
+
+CELL = scores.Cell("sac_pendulum", "local")
+
+
+@pytest.fixture(autouse=True)
+def folders(tmp_path, monkeypatch):
+    monkeypatch.setattr(scores, "RESULTS", tmp_path / "results")
+    monkeypatch.setattr(scores, "WORK", tmp_path)
+
+
+def store(values, seconds=10):
+    for seed, value in enumerate(values):
+        CELL.store({"seed": seed, "score": value, "seconds": seconds}, CELL.settings()[0])
+
+
+def change_preset(monkeypatch, **changes):
+    original = _registry.preset
+    monkeypatch.setattr(_registry, "preset", lambda *args, **kwargs: original(*args, **kwargs) | changes)
+
+
+@pytest.mark.parametrize(
+    ("values", "seconds", "verdict"),
+    [
+        ([], 10, "not run"),
+        ([-175] * 5, 10, "pass"),
+        ([-175] * 4 + [-176], 10, "FAIL"),
+        ([-100] * 4, 300, "incomplete"),
+        ([-100] * 3, 301, "pass"),
+    ],
+)
+def test_a_row_needs_its_pass_mark_over_five_seeds_or_three_slow_ones(values, seconds, verdict):
+    store(values, seconds)
+    assert CELL.verdict()[0] == verdict
+
+
+def test_only_missing_seeds_run_until_the_preset_changes(monkeypatch):
+    store([-100] * 3)
+    assert scores.missing_seeds(CELL.runs()) == [3, 4]
+    change_preset(monkeypatch, num_envs=2)
+    assert CELL.verdict() == ("out of date", None)
+    assert scores.missing_seeds(CELL.runs()) == [0, 1, 2, 3, 4]
+
+
+def test_a_preset_above_the_budget_is_refused(monkeypatch):
+    change_preset(monkeypatch, num_steps=20_001)
+    with pytest.raises(RuntimeError, match="20,001, is above the budget of 20,000"):
+        scores.train(CELL, 0)
+
+
+def test_doom_is_scored_by_kills():
+    summary = {"eval_episodes": 50, "eval_returns": [95, -250, -300, -410, 50] * 10}
+    assert scores.score(scores.TABLE["rows"]["ppo_doom"], summary) == 0.6
+
+
+def test_a_point_of_the_curve_weighs_each_episode_equally():
+    lines = [(5, 1, 10.0), (10, 4, 2.0), (400, 5, 7.0)]
+    metrics = [dict(zip(("actor_steps", "episodes", "episode_return"), line, strict=True)) for line in lines]
+    assert scores.learning_curve([*metrics, {"actor_steps": 400}], 400) == [[10, 4], [400, 7]]
