@@ -27,7 +27,7 @@ import uuid
 
 import psutil
 
-PERIOD, STEPS, DEADLINE = 1.0, 8000, 120.0
+PERIOD, STEPS, DEADLINE = 1.0, 3000, 120.0
 SAVING = 0.5  # seconds allowed for writing a checkpoint
 NODES = ["coordinator", "replay", "learner", "actor_0", "actor_1", "evaluator"]
 RESULTS = pathlib.Path(__file__).parent / "results" / "chaos.json"
@@ -43,18 +43,18 @@ class Simulator(gymnasium.Wrapper):
         super().__init__(gymnasium.make("CartPole-v1"))
         self.child = subprocess.Popen(["sleep", "600"], start_new_session=True)
     def step(self, action):
-        time.sleep(0.001)
+        time.sleep(0.003)
         return super().step(action)
     def close(self):
         self.child.kill()
         self.child.wait()
 
 experiments.run_distributed(experiments.ExperimentConfig(
-    agent=dqn.DQN(hidden_sizes=(16,), min_replay_size=200, samples_per_insert=2.0, batch_size=32,
-                  num_sgd_steps_per_step=4, prioritized=True),
+    agent=dqn.DQN(hidden_sizes=(16,), min_replay_size=200, max_replay_size=1000, samples_per_insert=2.0,
+                  batch_size=32, num_sgd_steps_per_step=4, prioritized=True),
     environment_factory=lambda seed: Simulator(), max_num_actor_steps={STEPS}, workdir="run", replay=sys.argv[1],
-    checkpoint_every={PERIOD}, stall_timeout=4, startup_timeout=20, eval_every=2000, eval_episodes=1,
-    eval_max_steps=100), num_actors=2, quiet=True)
+    checkpoint_every={PERIOD}, stall_timeout=4, startup_timeout=20, eval_every=1000, eval_episodes=1,
+    eval_max_steps=50), num_actors=2, quiet=True)
 """
 
 
@@ -163,7 +163,7 @@ def trial(seed: int, folder: pathlib.Path) -> Trial:
 
 def _await_moment(plan: Trial, rng: random.Random, launcher: subprocess.Popen, workdir: pathlib.Path) -> list:
     """Returns the times at which the run was seen to reach each step count."""
-    history, target = [], 0 if plan.moment == "start-up" else rng.uniform(1, 0.6 * STEPS)
+    history, target = [], 0 if plan.moment == "start-up" else rng.uniform(1, 0.5 * STEPS)
     partial, deadline = workdir / "checkpoints" / ".checkpoint.partial", time.monotonic() + DEADLINE
     while launcher.poll() is None and time.monotonic() < deadline:
         history.append((time.monotonic(), steps_so_far(workdir)))
