@@ -28,6 +28,7 @@ import uuid
 import psutil
 
 PERIOD, STEPS, DEADLINE = 1.0, 3000, 120.0
+STALL, STARTUP = 4.0, 20.0
 SAVING = 0.5  # seconds allowed for writing a checkpoint
 NODES = ["coordinator", "replay", "learner", "actor_0", "actor_1", "evaluator"]
 RESULTS = pathlib.Path(__file__).parent / "results" / "chaos.json"
@@ -53,8 +54,8 @@ experiments.run_distributed(experiments.ExperimentConfig(
     agent=dqn.DQN(hidden_sizes=(16,), min_replay_size=200, max_replay_size=1000, samples_per_insert=2.0,
                   batch_size=32, num_sgd_steps_per_step=4, prioritized=True),
     environment_factory=lambda seed: Simulator(), max_num_actor_steps={STEPS}, workdir="run", replay=sys.argv[1],
-    checkpoint_every={PERIOD}, stall_timeout=4, startup_timeout=20, eval_every=1000, eval_episodes=1,
-    eval_max_steps=50), num_actors=2, quiet=True)
+    checkpoint_every={PERIOD}, stall_timeout={STALL}, startup_timeout={STARTUP}, eval_every=1000,
+    eval_episodes=1, eval_max_steps=50), num_actors=2, quiet=True)
 """
 
 
@@ -151,7 +152,10 @@ def trial(seed: int, folder: pathlib.Path) -> Trial:
     summary = json.loads((workdir / "summary.json").read_text())
     if (summary["status"], summary["actor_steps"]) != ("finished", STEPS):
         result.problems.append(f"{summary['status']} at step {summary['actor_steps']}")
-    if result.victim != "launcher" and "Restarting" not in output:
+    # The other actor may finish the run before a frozen one has used up its time.
+    timeout = STARTUP if result.moment == "start-up" else STALL
+    outrun = result.action == "freeze" and result.victim.startswith("actor") and time.monotonic() < struck + timeout + 3
+    if result.victim != "launcher" and "Restarting" not in output and not outrun:
         result.problems.append("the fault went unnoticed")
     if summary["graph_restarts"] or "Resuming" in output or "afresh" in output:
         first_lost = next((when for when, steps in history if steps > summary["resumed_from_step"]), struck)
