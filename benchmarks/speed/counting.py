@@ -32,11 +32,4 @@ class Counted(gymnasium.Wrapper):
 
 
 def make(name: str) -> gymnasium.Env:
-    if name != "Pong":
-        return Counted(gymnasium.make(name))
-    import ale_py
-
-    gymnasium.register_envs(ale_py)
-    env = gymnasium.make("ALE/Pong-v5", frameskip=1)
-    env = gymnasium.wrappers.AtariPreprocessing(env, noop_max=0)
-    return Counted(gymnasium.wrappers.FrameStackObservation(env, 4))
+    return Counted(gymnasium.make(name))

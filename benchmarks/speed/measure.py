@@ -15,7 +15,7 @@ import psutil
 
 HERE = pathlib.Path(__file__).parent
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC", "NPROC"], "1")
-_PEER_PACKAGES = ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*", "ale-py", "opencv-python-headless"]
+_PEER_PACKAGES = ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"]
 _WARM_UP_SECONDS, _DEADLINE = 3.0, 300.0
 
 

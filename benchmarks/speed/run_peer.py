@@ -10,9 +10,8 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 def main(library: str, workload: dict, bursts: bool) -> None:
     module = importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
-    agent, num_envs, pixels = workload["agent"], workload["num_envs"], workload["env"] == "Pong"
+    agent, num_envs = workload["agent"], workload["num_envs"]
     env = DummyVecEnv([lambda: counting.make(workload["env"])] * num_envs)
-    policy, network = ("CnnPolicy", {}) if pixels else ("MlpPolicy", {"net_arch": agent["hidden_sizes"]})
     if workload["algorithm"] == "ppo":
         minibatch = num_envs * agent["unroll_length"] // agent["num_minibatches"]
         settings = {"n_steps": agent["unroll_length"], "batch_size": minibatch, "n_epochs": agent["num_epochs"]}
@@ -38,7 +37,7 @@ def main(library: str, workload: dict, bursts: bool) -> None:
             counters[counting.UPDATES] += keywords.get("gradient_steps", updates_per_train)
             counters[counting.STEPS_AT_UPDATE] = self.num_timesteps
 
-    Counting(policy, env, policy_kwargs=network, seed=0, **settings).learn(10**9)
+    Counting("MlpPolicy", env, policy_kwargs={"net_arch": agent["hidden_sizes"]}, seed=0, **settings).learn(10**9)
 
 
 if __name__ == "__main__":

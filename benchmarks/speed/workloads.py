@@ -14,6 +14,27 @@ _W1 = {
 }
 
 
+_W2 = {
+    "algorithm": "ppo",
+    "env": "CartPole-v1",
+    "num_envs": 64,
+    "agent": {"hidden_sizes": [64, 64], "unroll_length": 32, "num_minibatches": 4, "num_epochs": 2},
+}
+_W4 = {
+    "algorithm": "sac",
+    "env": "Pendulum-v1",
+    "num_envs": 1,
+    "agent": {
+        "hidden_sizes": [256, 256],
+        "batch_size": 256,
+        "samples_per_insert": 256,
+        "max_replay_size": 100_000,
+        "min_replay_size": 100,
+        "num_sgd_steps_per_step": 8,
+    },
+}
+
+
 def w1(num_envs: int, **changes) -> dict:
     return {"algorithm": "dqn", "env": "CartPole-v1", "num_envs": num_envs, "agent": _W1 | changes}
 
@@ -34,4 +55,7 @@ ROWS = {
     "W1, 64 envs": Row(w1(64), 0, "sbx", w1(64), 1.5),
     "W1, local_mp + Reverb, 2 × 32 envs": Row(w1(64), 2, "sbx", w1(64), 1.3),
     "W1, the same, prioritised": Row(w1(64, prioritized=True), 2, "sbx", w1(64), 0.4),
+    "W2, one process": Row(_W2, 0, "sbx", _W2, 1.2),
+    "W2, APPO, 2 × 32 envs": Row(_W2, 2, "sbx", _W2, 1.7),
+    "W4": Row(_W4, 0, "sbx", _W4, 1.3),
 }
