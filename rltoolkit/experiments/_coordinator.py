@@ -195,9 +195,9 @@ class Coordinator:
             if self._saved == self._position() or not {"learner", "replay"} <= self._joined:
                 return False
             self._saved, self._counters.debt = self._position(), self._pacing.debt
-            counters = copy.deepcopy(self._counters)
+            counters, final = copy.deepcopy(self._counters), self._ending is not None
         snapshot = self._learner.snapshot()
-        if self._ending:  # the learner's reports no longer count, and the summary must match the checkpoint
+        if final:  # the learner's reports no longer count, and the summary must match the checkpoint
             self._counters.version, self._counters.learner_steps, self._counters.skipped_updates = snapshot.counts
             self._saved = self._position()
         self._archive.save(counters, snapshot, self._pull_replay())
