@@ -125,7 +125,7 @@ class R2D2(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Array, Carry, Tree]:
-        q, core = _unroll(networks, policy, *jax.tree.map(lambda leaf: leaf[None], (step, carry.action)), carry.core)
+        q, core = _unroll(networks, policy, jax.tree.map(lambda leaf: leaf[None], (step, carry.action)), carry.core)
         epsilon = self.evaluation_epsilon if evaluation else ql.exploration_rate(self, context)
         action = ql.epsilon_greedy(q[0], step.observation, epsilon, key)
         return action.reshape(-1, *networks.action_shape), Carry(core, action), ()
@@ -161,8 +161,8 @@ class R2D2(Checked):
         core, start = batch.carry.core, self.burn_in_length
         if start:
             burn_in = jax.tree.map(lambda leaf: leaf[:start], inputs)
-            _, core = _unroll(networks, jax.lax.stop_gradient(params), *burn_in, core)
-        return _unroll(networks, params, *jax.tree.map(lambda leaf: leaf[start:], inputs), core)[0]
+            _, core = _unroll(networks, jax.lax.stop_gradient(params), burn_in, core)
+        return _unroll(networks, params, jax.tree.map(lambda leaf: leaf[start:], inputs), core)[0]
 
     def _errors(self, q: Array, target_q: Array, batch: Batch) -> Array:
         """Double Q-learning's n-step errors [trace_length, N] (section 2.3). They are 0 in padding."""
@@ -182,7 +182,8 @@ class R2D2(Checked):
         return ql.unscale(q) if self.value_rescaling else q
 
 
-def _unroll(networks: Networks, params: hk.Params, step: Step, previous: Array, core: Tree) -> tuple[Array, Tree]:
+def _unroll(networks: Networks, params: hk.Params, inputs: tuple[Step, Array], core: Tree) -> tuple[Array, Tree]:
+    step, previous = inputs
     previous = jnp.where(step.step_type == FIRST, -1, previous)
     return hk.transform(networks.unroll).apply(params, None, step.observation, previous, step.step_type, core)
 

@@ -27,7 +27,7 @@ class Telling(r2d2.R2D2):
 
     def act(self, networks, policy, carry, step, key, context, *, evaluation):
         action, next_carry, _ = super().act(networks, policy, carry, step, key, context, evaluation=evaluation)
-        q, _ = r2d2._unroll(networks, policy, *jax.tree.map(lambda leaf: leaf[None], (step, carry.action)), carry.core)
+        q, _ = r2d2._unroll(networks, policy, jax.tree.map(lambda leaf: leaf[None], (step, carry.action)), carry.core)
         return action, next_carry, q[0]
 
 
