@@ -103,10 +103,12 @@ def _check_sizes(plan: Plan) -> None:
     if isinstance(table.sampler, Queue):
         if not isinstance(table.windows, Unrolls):
             raise InputError("An agent that learns from a Queue must cut its windows as Unrolls.")
-        if table.sampler.max_lag == 0 and plan.batch_size % plan.num_envs:
+        # What one batch leaves of an actor's unrolls waits for later batches.
+        lag = math.ceil(plan.num_envs / plan.batch_size) if plan.batch_size % plan.num_envs else 0
+        if lag > table.sampler.max_lag:
             raise InputError(
-                f"A synchronous batch of {plan.batch_size} unrolls cannot be made by actors of {plan.num_envs} envs. "
-                "Make batch_size a multiple of num_envs."
+                f"With batches of {plan.batch_size} unrolls from actors of {plan.num_envs} envs, steps would be up to "
+                f"{lag} updates old, and max_lag is {table.sampler.max_lag}. Make batch_size a multiple of num_envs."
             )
     elif plan.batch_size > table.capacity:
         raise InputError(

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from rltoolkit import InputError, experiments
-from rltoolkit.agents import dqn
+from rltoolkit.agents import dqn, ppo
 from rltoolkit.experiments import _plan, _resources
 from tests import toy
 
@@ -143,3 +143,11 @@ def test_hundreds_of_simulators_get_their_own_index_and_seed_and_start_apart(tmp
     acted = rows["windows"][:, 1]
     assert len(np.unique(rows["observation"][acted], axis=0)) == len(acted)
     assert len(np.unique(rows["extras/noise"][acted])) > 0.99 * len(acted)
+
+
+@pytest.mark.parametrize(("batch_size", "max_lag"), [(20, 0), (4, 2)])
+def test_a_batch_size_that_would_make_steps_stale_is_refused(tmp_path, batch_size, max_lag):
+    with pytest.raises(InputError, match="Make batch_size a multiple of num_envs"):
+        experiments.run_experiment(
+            toy.config(tmp_path, agent=ppo.PPO(batch_size=batch_size, max_lag=max_lag), num_envs=16)
+        )
