@@ -30,6 +30,9 @@ class Agent(Protocol):
 
     An agent sees frames already stacked, discrete actions that count from 0, and bounded continuous actions
     in [-1, 1]. All its methods but `networks` and `replay` are traced by JAX.
+
+    With `Prioritized(from_actor=True)` it also needs `priorities(networks, policy, batch, key, context)`, which
+    gives [N] priorities for new windows.
     """
 
     def networks(self, spec: EnvironmentSpec, torso: Any = None) -> Any:
