@@ -99,7 +99,7 @@ class Host:
         self.failure: Failure | None = None
         self.node: Node | None = None
         self._spec, self._limits, self._connect = spec, limits, connect
-        self._built = threading.Event()
+        self._built, self._seen_built = threading.Event(), threading.Event()
         self._thread = 0
         self._status: Status | Waiting = Status.WORKED
         self._work, self._compiled_at = 0, 0.0
@@ -110,6 +110,8 @@ class Host:
         try:
             self.node = self._spec.build(lambda name: Proxy(name, self._connect(name), self._limits, self))
             self._built.set()
+            # Until the supervisor has seen that, it would give a node that freezes the long deadline of a start.
+            self._seen_built.wait(1)
             while self._status is not Status.DONE and not should_stop():
                 self.since = time.monotonic()
                 self._status = self.node.step()
@@ -153,6 +155,8 @@ class Host:
     def _health(self) -> Health:
         started, seconds = self._built.is_set(), time.monotonic() - self.since
         patient = not started or (seconds > 0.5 and is_compiling(sys._current_frames().get(self._thread)))
+        if started:
+            self._seen_built.set()
         if started and patient:
             self._compiled_at = time.monotonic()
         elif started:  # a compile earlier in this step does not count against it
