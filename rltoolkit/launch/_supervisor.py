@@ -126,7 +126,8 @@ class Supervisor:
                 if not node.question.exception():
                     node.health, node.answered_at = pickle.loads(node.question.result())[1], now
                 node.question = None
-            if not node.question and now - node.asked_at > (_TICK if node is self._leader or not node.started else _POLL):
+            period = _TICK if node is self._leader or not node.started else _POLL
+            if not node.question and now - node.asked_at > period:
                 node.question, node.asked_at = self._workers.ask(name, request("_health"), 5), now
         if self._leader.started and not self._is_silent(self._leader):
             with contextlib.suppress(TimeoutError):
