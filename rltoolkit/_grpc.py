@@ -8,6 +8,8 @@ import sysconfig
 
 from rltoolkit._errors import RunError
 
+ADDRESS = "RLTOOLKIT_ADDRESS"
+
 
 def prepare() -> None:
     """Call before loading either library."""
@@ -17,6 +19,11 @@ def prepare() -> None:
     # Both link to libpython, which is not on the loader's path under conda's or uv's Python.
     with contextlib.suppress(OSError):
         ctypes.CDLL(os.path.join(sysconfig.get_config_var("LIBDIR"), "libpython3.10.so.1.0"))
+
+
+def own_address() -> str:
+    """Where the other nodes of the run reach this process. A launcher that spans hosts sets the variable."""
+    return os.environ.get(ADDRESS, "127.0.0.1")
 
 
 def reserve_port() -> socket.socket:

@@ -12,6 +12,7 @@ from rltoolkit.cli._exit import exit_codes
 # Each command is the `command(argv)` of a module of this package, which is imported only when it is used.
 _COMMANDS = {
     "train": ("_train", "Train an agent: rltoolkit train NAME [FLAGS]"),
+    "slurm": ("_slurm", "Write and submit a Slurm job that trains on Ray"),
 }
 
 

@@ -28,13 +28,16 @@ class _Launch(Checked):
     quiet: bool = param(False, "Show no progress.")
     run_distributed: bool = param(False, "Run a graph of nodes rather than one process.")
     num_actors: int | None = param(None, "Actor nodes, when distributed. None: 2.", low=1)
-    launcher: Literal["launchpad"] | None = param(None, "What starts the nodes.")
+    launcher: Literal["launchpad", "ray"] | None = param(
+        None, "What starts the nodes. None: Launchpad where it is installed, else Ray."
+    )
+    ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. None: a private one.")
     lp_launch_type: Literal["local_mp", "local_mt"] | None = param(
         None, "A process or a thread for each node. None: local_mp."
     )
 
 
-_DISTRIBUTED_ONLY = ("num_actors", "launcher", "lp_launch_type")
+_DISTRIBUTED_ONLY = ("num_actors", "launcher", "ray_address", "lp_launch_type")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,6 +45,16 @@ class Handle:
 
 
 @dataclasses.dataclass(frozen=True)
+class Needs:
+    """What a node asks of its host, on a cluster."""
+
+    cpus: float = 0
+    accelerators: float = 0
+    memory: int = 0  # bytes
+    beside_launcher: bool = False  # it uses the launcher's files
+
+
+@dataclasses.dataclass(frozen=True)
 class NodeSpec:
     """How to build one node.
 
@@ -52,9 +62,10 @@ class NodeSpec:
         name: Unique, such as `actor_0`.
         group: What the node is one of, such as `actor`.
         constructor: Called with `arguments` in the node's own process.
-        arguments: Any of them may be a `Handle`.
+        arguments: Any of them may be a `Handle`, or a list of them.
         replaceable: It holds no state that others need, so it can be restarted alone.
         environment: Variables for its process.
+        needs: What it asks of its host.
     """
 
     name: str
@@ -63,13 +74,19 @@ class NodeSpec:
     arguments: tuple[Any, ...]
     replaceable: bool = False
     environment: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    needs: Needs = Needs()
 
     @property
     def peers(self) -> list[str]:
-        return [argument.name for argument in self.arguments if isinstance(argument, Handle)]
+        return [h.name for a in self.arguments for h in (a if isinstance(a, list) else [a]) if isinstance(h, Handle)]
 
     def build(self, connect: Callable[[str], Any]) -> Node:
-        return self.constructor(*[connect(a.name) if isinstance(a, Handle) else a for a in self.arguments])
+        def resolve(argument: Any) -> Any:
+            if isinstance(argument, list):
+                return [resolve(each) for each in argument]
+            return connect(argument.name) if isinstance(argument, Handle) else argument
+
+        return self.constructor(*map(resolve, self.arguments))
 
 
 @dataclasses.dataclass(frozen=True)
