@@ -1,3 +1,5 @@
 """Metrics, where they are written, and the live display."""
 
-__all__: list[str] = []
+from rltoolkit.monitoring._writers import Logger
+
+__all__ = ["Logger"]
