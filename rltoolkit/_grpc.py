@@ -1,10 +1,13 @@
-"""What Courier and Reverb both need: their native libraries, a port of their own, and no other host's calls."""
+"""What Courier and Reverb both need: their native libraries, a port of their own, and no outsider's calls."""
 
 import contextlib
 import ctypes
+import ipaddress
 import os
 import socket
 import sysconfig
+
+import psutil
 
 from rltoolkit._errors import RunError
 
@@ -31,15 +34,23 @@ def reserve_port() -> socket.socket:
 
     Reverb servers share a port without a word, so a port that was merely seen to be free is not safe.
     """
-    holder = socket.socket()
-    holder.bind(("127.0.0.1", 0))
+    holder = socket.socket(socket.AF_INET6 if ":" in own_address() else socket.AF_INET)
+    holder.bind((own_address(), 0))
     holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # after binding, so that the port is a new one
     return holder
 
 
-def restrict_to_loopback(port: int) -> None:
-    """Binds this process's listeners on the port to `lo`. Both servers listen on every interface, with no option."""
-    restricted = 0
+def endpoint(port: int) -> str:
+    """This process's port, as a gRPC target."""
+    return f"[{own_address()}]:{port}" if ":" in own_address() else f"{own_address()}:{port}"
+
+
+def restrict(port: int) -> None:
+    """Binds this process's listeners on the port to the interface of `own_address`.
+
+    Both servers listen on every interface, with no option.
+    """
+    restricted, interface = 0, _own_interface()
     for name in os.listdir("/proc/self/fd"):
         try:
             if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
@@ -52,10 +63,19 @@ def restrict_to_loopback(port: int) -> None:
             listening = internet and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
             if listening and listener.getsockname()[1] == port:
                 with contextlib.suppress(PermissionError):
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
                     restricted += 1
     if not restricted:
         raise RunError(
-            f"Cannot restrict the server on port {port} to this machine, which needs Linux 5.7 or newer. "
+            f"Cannot restrict the server on port {port} to the interface {interface}, which needs Linux 5.7 or newer. "
             "It has no authentication, so the run stops. Run in one process with embedded replay."
         )
+
+
+def _own_interface() -> str:
+    if ipaddress.ip_address(own_address()).is_loopback:
+        return "lo"
+    for name, addresses in psutil.net_if_addrs().items():
+        if own_address() in (each.address for each in addresses):
+            return name.partition(":")[0]  # an alias such as eth0:1 is not a device
+    raise RunError(f"No interface of this host has the address {own_address()}. Give `ray start` a --node-ip-address.")

@@ -4,6 +4,8 @@ import os
 import hypothesis
 import pytest
 
+from benchmarks import cluster_hosts
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
 os.environ.setdefault("PJRT_NPROC", "1")  # the networks are tiny, and the tests run side by side
@@ -12,3 +14,5 @@ os.environ.setdefault("PJRT_NPROC", "1")  # the networks are tiny, and the tests
 def pytest_runtest_setup(item):
     if item.get_closest_marker("launchpad") and importlib.util.find_spec("launchpad") is None:
         pytest.skip("Launchpad and Reverb need Python 3.10")
+    if item.get_closest_marker("ray") and not cluster_hosts.can_isolate():
+        pytest.skip("Ray runs only inside a network namespace, which cannot be made here")

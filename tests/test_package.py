@@ -11,13 +11,14 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "rltoolkit").rglob("*.py"))
-LAYERS = ["cli", "experiments", "launch", "agents", "environment_loop", "adders", "replay", "environments", "networks"]
-LAYERS += ["monitoring"]
+LAYERS = ["cli", "tools", "experiments", "launch", "agents", "environment_loop", "adders", "replay", "environments"]
+LAYERS += ["networks", "monitoring"]
 ROOMS = {
     "reverb": "replay/_reverb",
     "tensorflow": "replay/_reverb",
     "launchpad": "launch/_courier",
     "courier": "launch/_courier",
+    "ray": "launch/_ray",
 }
 
 
@@ -48,7 +49,7 @@ def test_imports_point_down_the_layers_and_heavy_ones_stay_in_their_rooms():
 @pytest.mark.parametrize(
     ("replay", "absent"),
     [
-        ("embedded", "'tensorflow', 'reverb.libpybind', 'launchpad', 'courier'"),
+        ("embedded", "'tensorflow', 'reverb.libpybind', 'launchpad', 'courier', 'ray'"),
         pytest.param("reverb", "'tensorflow', 'launchpad'", marks=pytest.mark.launchpad),
     ],
 )

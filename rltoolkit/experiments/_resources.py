@@ -37,8 +37,11 @@ def current_footprint() -> Footprint:
 
 
 def check(plan: Plan, per_env: Footprint) -> None:
+    if getattr(plan, "on_cluster", False):  # whose hosts are checked against what each node needs
+        return
     _check_memory(plan)
     nodes = int(plan.replay == "reverb") if plan.launcher == LOCAL else plan.num_actors + 5
+    nodes += 3 * (plan.launcher == "ray")  # its own processes
     envs = plan.num_slots + min(plan.num_envs, plan.settings.eval_episodes)
     _check_threads(nodes * _NODE_THREADS + envs * per_env.threads + 8)
     envs_in_a_process = plan.num_envs if plan.launcher != LOCAL else envs

@@ -2,7 +2,8 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator
+import pathlib
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 from rltoolkit._errors import InputError, RunError, suggest
@@ -12,11 +13,13 @@ from rltoolkit.experiments._graph import make_graph
 from rltoolkit.experiments._ledger import Counters, Ledger
 from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.experiments._run_folder import Result
-from rltoolkit.launch import _janitor, _local, _output, _portable, _processes, _signals, _supervisor
+from rltoolkit.launch import _janitor, _local, _output, _portable, _processes, _ray_session, _signals, _supervisor
+from rltoolkit.launch._graph import Graph
 from rltoolkit.monitoring._display import Display
 
 # Imported once, before the nodes are forked. None of them may start a thread or touch a device.
 _NODE_MODULES = ("rltoolkit.launch._launchpad", "rltoolkit.experiments._graph", "haiku", "optax")
+_MakeWorkers = Callable[[Graph, pathlib.Path, Callable[[str], None]], Any]  # from a graph, logs/ and a way to notify
 
 
 def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: bool = False) -> Result:
@@ -32,7 +35,10 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
         RunError: The run could not go on. An exception from your own code is raised as it is.
         KeyboardInterrupt: Ctrl-C, after a checkpoint. SIGTERM raises SystemExit likewise.
     """
-    with _janitor.guard(), _session(config, LOCAL, 1, overwrite, quiet) as (plan, interruption, display):
+    with (
+        _janitor.guard(),
+        _session(config, _preflight.make_plan(config, LOCAL), overwrite, quiet) as (plan, interruption, display),
+    ):
         with _native_output(plan, hide=plan.replay == "reverb"):
             _local.run(make_graph(config, plan), interruption, display.watch)
         result = _run_folder.read_result(plan.workdir)
@@ -43,7 +49,8 @@ def run_distributed(
     config: ExperimentConfig,
     num_actors: int = 2,
     *,
-    launcher: Literal["launchpad"] | None = None,
+    launcher: Literal["launchpad", "ray"] | None = None,
+    ray_address: str | None = None,
     lp_launch_type: Literal["local_mp", "local_mt"] = "local_mp",
     overwrite: bool = False,
     quiet: bool = False,
@@ -53,30 +60,32 @@ def run_distributed(
     Args:
         config: As for `run_experiment`.
         num_actors: Actor nodes, each with `config.num_envs` envs.
-        launcher: What starts the nodes.
-        lp_launch_type: A process for each node, or a thread for each.
+        launcher: What starts the nodes. None: Launchpad where it is installed, else Ray.
+        ray_address: The Ray cluster to join, as `HOST:PORT` or `auto`. None: the one that this program has
+            joined with `ray.init`, or else a private one on this machine.
+        lp_launch_type: Under Launchpad, a process for each node, or a thread for each.
         overwrite: Remove the run in the folder and start again.
         quiet: Show no progress.
 
     Raises:
         As `run_experiment` does, but a node's exception becomes a RunError that holds its traceback.
     """
-    _check_choice("launcher", launcher or "launchpad", ["launchpad"])
     _check_choice("lp_launch_type", lp_launch_type, ["local_mp", "local_mt"])
-    _require_launchpad()
+    on_ray = _choose_launcher(launcher, ray_address, lp_launch_type) == "ray"
     with contextlib.ExitStack() as stack:
         stack.enter_context(_janitor.guard())
-        forker = None
-        if lp_launch_type == "local_mp":
-            _portable.check(config)
-            forker = stack.enter_context(contextlib.closing(_processes.Forker(_NODE_MODULES)))
-        plan, interruption, display = stack.enter_context(_session(config, "launchpad", num_actors, overwrite, quiet))
-        from rltoolkit.launch import _launchpad
-
-        graph, logs = make_graph(config, plan), plan.workdir / _run_folder.LOGS
-        workers = _launchpad.ProcessLauncher(graph, forker, logs) if forker else _launchpad.ThreadLauncher(graph)
-        started_from = _saved_counters(plan).actor_steps
-        with _native_output(plan, hide=True), contextlib.closing(workers):
+        if on_ray:
+            plan, make_workers = _prepare_ray(config, num_actors, ray_address, stack)
+        else:
+            plan, make_workers = _prepare_launchpad(config, num_actors, lp_launch_type, stack)
+        plan, interruption, display = stack.enter_context(_session(config, plan, overwrite, quiet))
+        if on_ray and not (launcher or ray_address or quiet):
+            display.notice("Launchpad is not installed (it needs Python 3.10), so Ray runs the nodes.")
+        graph, started_from = make_graph(config, plan), _saved_counters(plan).actor_steps
+        with (
+            _native_output(plan, hide=True),
+            contextlib.closing(make_workers(graph, plan.workdir / _run_folder.LOGS, display.notice)) as workers,
+        ):
             ending = _supervisor.Supervisor(graph, workers, interruption, display.watch, display.notice).run()
         _amend_summary(plan, ending, started_from)
         if ending.failure:
@@ -100,12 +109,53 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
     return _launchpad.make_program(graph, lambda: _portable.check(config))
 
 
+def _choose_launcher(launcher: str | None, ray_address: str | None, lp_launch_type: str) -> str:
+    threads = lp_launch_type == "local_mt"
+    if launcher is None:
+        launcher = "launchpad" if not ray_address and (threads or importlib.util.find_spec("launchpad")) else "ray"
+    _check_choice("launcher", launcher, ["launchpad", "ray"])
+    if launcher == "launchpad" and ray_address:
+        raise InputError("Launchpad cannot join a Ray cluster. Leave out either launcher or ray_address.")
+    if launcher == "ray" and threads:
+        raise InputError("Ray runs each node in a process, so lp_launch_type cannot be local_mt. Leave it out.")
+    return launcher
+
+
+def _prepare_launchpad(
+    config: ExperimentConfig, num_actors: int, launch_type: str, stack: contextlib.ExitStack
+) -> tuple[Plan, _MakeWorkers]:
+    _require_launchpad()
+    forker = None
+    if launch_type == "local_mp":
+        _portable.check(config)
+        forker = stack.enter_context(contextlib.closing(_processes.Forker(_NODE_MODULES)))
+    plan = _preflight.make_plan(config, "launchpad", num_actors)
+    from rltoolkit.launch._launchpad import ProcessLauncher, ThreadLauncher
+
+    return plan, lambda graph, logs, notify: ProcessLauncher(graph, forker, logs) if forker else ThreadLauncher(graph)
+
+
+def _prepare_ray(
+    config: ExperimentConfig, num_actors: int, address: str | None, stack: contextlib.ExitStack
+) -> tuple[Plan, _MakeWorkers]:
+    """All that can be refused is refused here, before the run folder is touched."""
+    _ray_session.require(address)
+    _portable.check(config)
+    on_cluster = address is not None or _ray_session.is_connected()
+    plan = _preflight.make_plan(config, "ray", num_actors)
+    stack.enter_context(_ray_session.connect(address, plan.settings.startup_timeout))
+    from rltoolkit.launch import _ray
+
+    if on_cluster:
+        _ray.check_room(make_graph(config, plan))
+    return plan, lambda graph, logs, notify: _ray.RayLauncher(graph, logs, on_cluster, notify)
+
+
 @contextlib.contextmanager
 def _session(
-    config: ExperimentConfig, launcher: str, num_actors: int, overwrite: bool, quiet: bool
+    config: ExperimentConfig, plan: Plan, overwrite: bool, quiet: bool
 ) -> Iterator[tuple[Plan, _signals.Interruption, Display]]:
-    """Checks the config, and holds the run folder, the signals and the display."""
-    plan = _preflight.make_plan(config, launcher, num_actors)
+    """Holds the run folder, the signals and the display."""
     with (
         _signals.deferred() as interruption,
         _preflight.claim_folder(config, plan, overwrite) as plan,
@@ -158,5 +208,5 @@ def _require_launchpad() -> None:
     if importlib.util.find_spec("launchpad") is None:
         raise InputError(
             "Launchpad is not installed: it needs Python 3.10 on Linux x86-64. "
-            "Use that Python (`make setup` builds it), or run in one process."
+            "Use that Python (`make setup` builds it), or use Ray, which is the default without it."
         )

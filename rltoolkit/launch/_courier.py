@@ -82,7 +82,7 @@ class Service:
     def run(self) -> None:
         self._server.Start()
         try:
-            _grpc.restrict_to_loopback(self._server.port)
+            _grpc.restrict(self._server.port)
             self._serve()
         finally:
             self._host.close()

@@ -36,6 +36,9 @@ class Leader(Node, Protocol):
     def stop(self, status: str, error: str | None = None, save: bool = True) -> None:
         """Asks it to end the run as `interrupted` or `failed`, and whether to save the other nodes' state."""
 
+    def leave(self, name: str) -> None:
+        """Tells it that a replaceable node has been stopped, and may be away for long."""
+
 
 @dataclasses.dataclass(frozen=True)
 class Handle:

@@ -21,7 +21,7 @@ from rltoolkit import _grpc
 from rltoolkit.launch._courier import Line, Service, UnsupervisedService, lp
 from rltoolkit.launch._graph import Graph
 from rltoolkit.launch._portable import Parcel
-from rltoolkit.launch._processes import Forker, Process
+from rltoolkit.launch._processes import Forker, Process, kill
 
 _GRACE_SECONDS = 1.5  # for nodes to close their simulators
 
@@ -76,6 +76,13 @@ class _Launcher(abc.ABC):
         self._lines |= {name: Line(self._nodes[name].courier_address) for name in names}  # drops the connections
         return self._kill(names)
 
+    def lack(self, name: str) -> None:
+        """One machine always has room."""
+        return
+
+    def outage(self) -> None:
+        return
+
     def close(self) -> None:
         self.stop(list(self._nodes))
         for holder in self._ports:
@@ -115,13 +122,7 @@ class ProcessLauncher(_Launcher):
         return name in self._processes and self._processes[name].is_running()
 
     def _kill(self, names: Sequence[str]) -> bool:
-        processes = [self._processes[name] for name in names if name in self._processes]
-        for process in processes:
-            process.kill()
-        deadline = time.monotonic() + 5  # until then, a dying server could take its successor's connections
-        while (alive := any(process.is_running() for process in processes)) and time.monotonic() < deadline:
-            time.sleep(0.005)
-        return not alive
+        return kill([self._processes[name] for name in names if name in self._processes])
 
 
 class ThreadLauncher(_Launcher):

@@ -89,11 +89,13 @@ class Parcel:
     def has_travelled(self) -> bool:
         return isinstance(self._value, _Sealed)
 
-    def open(self) -> Any:
+    def open(self, first_on_path: str | None = None) -> Any:
         if isinstance(self._value, _Sealed):
             sealed = self._value
             launchpad = os.path.join("launchpad", "nodes", "python")  # it would shadow a user's node.py
             sys.path[:] = sealed.path + [p for p in sys.path if p not in sealed.path and not p.endswith(launchpad)]
+            if first_on_path and os.path.isdir(first_on_path):
+                sys.path.insert(0, first_on_path)
             if sealed.flags is not None:
                 _restore_flags(sealed.flags)
             self._value = pickle.loads(sealed.data)

@@ -36,8 +36,13 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 _FEW_HEAPS = {"MALLOC_ARENA_MAX": "2"}
 
 
+def early_variables() -> dict[str, str]:
+    """What a node's process needs from its very start, unless the user has chosen otherwise."""
+    return {name: os.environ.get(name, value) for name, value in (_ONE_THREAD | _FEW_HEAPS).items()}
+
+
 class Process:
-    """One forked process, with its log."""
+    """One node's process on this host, with its log."""
 
     def __init__(self, pid: int, mark: str, log: pathlib.Path, log_start: int) -> None:
         self.pid = pid
@@ -74,6 +79,27 @@ class Process:
             file.seek(max(start, self._log_start, self._log.stat().st_size - 16_000))
             return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
         return ""
+
+
+def kill(processes: Sequence[Process]) -> bool:
+    """Returns whether all are gone."""
+    for process in processes:
+        process.kill()
+    deadline = time.monotonic() + 5  # until then, a dying server could take its successor's connections
+    while (alive := any(process.is_running() for process in processes)) and time.monotonic() < deadline:
+        time.sleep(0.005)
+    return not alive
+
+
+def become_node(log: pathlib.Path, mark: str) -> None:
+    """Makes this process one that a `Process` can inspect and end."""
+    descriptor = open_log(log)
+    os.dup2(descriptor, 1)
+    os.dup2(descriptor, 2)
+    print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()} on {os.uname().nodename}", flush=True)
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
+    os.environ[_MARK] = mark
 
 
 class Forker:
@@ -131,7 +157,7 @@ class Forker:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**_ONE_THREAD, **_FEW_HEAPS, **os.environ},
+                env={**os.environ, **early_variables()},
                 start_new_session=True,  # Ctrl-C is for the launcher, which winds the run up in order
             )
 
@@ -183,13 +209,7 @@ def _run(helper: int, pickled_function: bytes, log: pathlib.Path, mark: str) -> 
         os.setsid()
         _die_with(helper)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-        descriptor = open_log(log)
-        os.dup2(descriptor, 1)
-        os.dup2(descriptor, 2)
-        print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()}")
-        faulthandler.enable()
-        faulthandler.register(signal.SIGUSR1)
-        os.environ[_MARK] = mark
+        become_node(log, mark)
         if "numpy" in sys.modules:  # or every node would draw the same global random numbers
             sys.modules["numpy"].random.seed()
         pickle.loads(pickled_function)()

@@ -16,6 +16,7 @@ from rltoolkit.launch._watchdog import describe_hang
 
 GRAPH = "graph"  # the key under which restarts of the whole graph are counted
 _TICK, _POLL = 0.05, 0.5
+_SLOW_PLACEMENT = 15  # seconds after which a node is taken to be waiting for room
 
 
 class Workers(Protocol):
@@ -35,6 +36,12 @@ class Workers(Protocol):
     def stack(self, name: str) -> str:
         """The stack of a node that does not answer."""
 
+    def lack(self, name: str) -> str | None:
+        """What the node is waiting for, if it has been started but has no process yet."""
+
+    def outage(self) -> str | None:
+        """Why no node can be started any more, if that is so."""
+
 
 class Ending(NamedTuple):
     failure: Failure | None
@@ -50,6 +57,9 @@ class _Watch:
     health: Health | None = None
     question: concurrent.futures.Future[bytes] | None = None
     asked_at: float = 0.0
+    lack: str | None = None  # as of the last poll
+    lack_announced: bool = False
+    created_at: float = dataclasses.field(default_factory=time.monotonic)
     answered_at: float = dataclasses.field(default_factory=time.monotonic)
 
     @property
@@ -79,6 +89,7 @@ class Supervisor:
         self._faults: dict[str, list[tuple[float, Failure]]] = collections.defaultdict(list)
         self._polled_at = self._worked_at = time.monotonic()
         self._work = 0
+        self._placed: set[str] = set()  # the nodes that have ever had a process
 
     def run(self) -> Ending:
         self._start(self._graph.nodes)
@@ -86,6 +97,9 @@ class Supervisor:
             if self._interruption.number:
                 return self._end("interrupted", None)
             self._poll()
+            if outage := self._workers.outage():
+                return self._end("failed", Failure(outage))
+            self._make_room()
             if fault := self._find_fault():
                 if failure := self._recover(*fault):
                     return self._end("failed", failure)
@@ -122,6 +136,11 @@ class Supervisor:
         for name, node in self._nodes.items():
             if overslept:
                 node.answered_at = self._worked_at = now
+            node.lack = self._workers.lack(name)
+            if node.lack:
+                node.answered_at = now  # its start-up has not begun
+                continue
+            self._placed.add(name)
             if node.question and node.question.done():
                 if not node.question.exception():
                     node.health, node.answered_at = pickle.loads(node.question.result())[1], now
@@ -132,6 +151,17 @@ class Supervisor:
         if self._leader.started and not self._is_silent(self._leader):
             with contextlib.suppress(TimeoutError):
                 self._show(self)
+
+    def _make_room(self) -> None:
+        """On a full cluster, nodes that are done give way to those that wait, such as a last evaluation."""
+        waiting = [n for n in self._nodes.values() if n.lack and self._polled_at - n.created_at > _SLOW_PLACEMENT]
+        for node in waiting:
+            if not node.lack_announced:
+                node.lack_announced = True
+                self._notify(f"{node.spec.name} waits for {node.lack}.")
+        if waiting and (done := [name for name, n in self._nodes.items() if n.done and n.spec.replaceable]):
+            self._workers.stop(done)
+            self._nodes = {name: node for name, node in self._nodes.items() if name not in done}
 
     def _is_silent(self, node: _Watch) -> bool:
         return node.started and self._polled_at - node.answered_at > min(2.5, self._limits.stall_timeout / 2) + _POLL
@@ -150,6 +180,11 @@ class Supervisor:
 
     def _hang(self, node: _Watch) -> Failure | None:
         health, name, silence = node.health, node.spec.name, self._polled_at - node.answered_at
+        if node.lack:  # the run goes on without a replaceable node that has lost its host
+            overdue = self._polled_at - node.created_at > self._limits.startup_timeout
+            if overdue and not (node.spec.replaceable and name in self._placed):
+                return Failure(f"{name} has waited for startup_timeout for {node.lack}.", retry=False)
+            return None
         patient = health is None or health.patient
         limit = self._limits.startup_timeout if patient else self._limits.stall_timeout
         if silence > limit + _POLL:
@@ -162,14 +197,12 @@ class Supervisor:
     def _find_deadlock(self) -> Failure | None:
         active = {name: node.health for name, node in self._nodes.items() if not node.done}
         waits = {name: health.waiting for name, health in active.items() if health and health.waiting}
+        lacks = {name: node.lack for name, node in self._nodes.items() if node.lack}
+        waits, limit = waits | lacks, self._limits.startup_timeout if lacks else self._limits.stall_timeout
         work = sum(node.health.work for node in self._nodes.values() if node.health)
         if work != self._work or len(waits) < len(active):
             self._work, self._worked_at = work, self._polled_at
-        return (
-            Failure(describe_deadlock(waits))
-            if self._polled_at - self._worked_at > self._limits.stall_timeout
-            else None
-        )
+        return Failure(describe_deadlock(waits)) if self._polled_at - self._worked_at > limit else None
 
     def _recover(self, spec: NodeSpec, failure: Failure) -> Failure | None:
         """Returns the failure that ends the run, if a restart is no answer."""
@@ -186,6 +219,9 @@ class Supervisor:
         specs = [spec] if spec.replaceable else self._graph.nodes
         if not self._workers.stop([each.name for each in specs]):
             return failure
+        if spec.replaceable:
+            with contextlib.suppress(TimeoutError):
+                self._call(self._graph.leader, "leave", spec.name)
         self._restarts[spec.group if spec.replaceable else GRAPH] += 1
         self._notify(f"{failure.text}\nRestarting {spec.name if spec.replaceable else 'from the last checkpoint'}.")
         self._start(specs)

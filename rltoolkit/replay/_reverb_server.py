@@ -25,7 +25,7 @@ from rltoolkit.replay._table import Prioritized, Table
 
 
 class ReverbServer:
-    """Serves one table to this machine. It limits no rates: pacing is the coordinator's, for both back ends."""
+    """Serves one table on one interface. It limits no rates: pacing is the coordinator's, for both back ends."""
 
     def __init__(self, table: Table, schema: Schema, scratch: str | None = None) -> None:
         self._table, self._schema, self._layout = table, schema, Layout(table, schema)
@@ -35,10 +35,10 @@ class ReverbServer:
             port = holder.getsockname()[1]
             checkpointer = core().create_default_checkpointer(str(self._folder), "", None)
             self._server = core().Server([self._make_table()], port, checkpointer)
-        self.address = f"127.0.0.1:{port}"
+        self.address = _grpc.endpoint(port)
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            _grpc.restrict_to_loopback(port)
+            _grpc.restrict(port)
             on_error.pop_all()
 
     def connect(self, timeout: float, num_envs: int = 1) -> ReverbReplay:

@@ -1,0 +1,117 @@
+"""Hosts for tests and benchmarks: namespaces of this machine that reach each other and nothing else."""
+
+import contextlib
+import functools
+import os
+import shutil
+import socket
+import subprocess
+import sys
+
+from rltoolkit.launch._ray_daemon import new_token
+
+# In a namespace of process ids too, so that nothing outlives the command.
+_UNSHARE = ["unshare", *["--map-root-user"] * (os.getuid() != 0), "--net", "--pid", "--mount-proc", "--kill-child"]
+
+# The head or a worker, until its standard input ends.
+_RAY = """
+import sys
+from rltoolkit.launch import _janitor, _ray_daemon
+address, head, cpus = sys.argv[1:]
+with _janitor.guard():
+    print(_ray_daemon.Daemon(address, {}, head, int(cpus)).await_start(120), flush=True)
+    sys.stdin.read()
+"""
+
+
+def isolated(command: list[str]) -> list[str]:
+    """The command, on a machine of its own whose only interface is loopback."""
+    return [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit', "sh", *command]  # sh stays, to reap orphans
+
+
+@functools.cache
+def can_isolate() -> bool:
+    tools = all(map(shutil.which, ("unshare", "nsenter", "ip")))
+    return tools and subprocess.run(isolated(["true"]), capture_output=True).returncode == 0
+
+
+def require_isolation() -> None:
+    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through `isolated`"
+
+
+def ip(arguments: str, prefix: list[str] | tuple[()] = ()) -> None:
+    subprocess.run([*prefix, "ip", *arguments.split()], check=True)
+
+
+class Host:
+    """A machine on the bridge, with its own processes and temporary folder. It sees nothing of `hidden`."""
+
+    def __init__(self, number: int, hidden: str | None) -> None:
+        self.address, self._link = f"192.0.2.{number}", f"link{number}"
+        mounts = f"hostname host{number} && mount -t tmpfs none /var/tmp && mount -t tmpfs none /dev/shm"
+        mounts += ' && mount -t tmpfs none "$0"' * bool(hidden)
+        script = f"{mounts} && echo && cat; exit"
+        unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
+        self._holder = subprocess.Popen([*unshare, "sh", "-c", script, hidden or "sh"], stdin=-1, stdout=-1, cwd="/")
+        assert self._holder.stdout.readline()
+        spaces = f"/proc/{self._holder.pid}/ns"
+        self.prefix = ["nsenter", f"--net={spaces}/net", f"--uts={spaces}/uts", f"--mount={spaces}/mnt"]
+        self.prefix += [f"--pid={spaces}/pid_for_children", "env", "--unset=PYTHONPATH", "TMPDIR=/var/tmp"]
+        ip(f"link add {self._link} type veth peer name eth0 netns {self._holder.pid}")
+        ip(f"link set {self._link} master bridge0 up")
+        for line in ("link set lo up", f"addr add {self.address}/24 dev eth0", "link set eth0 up"):
+            ip(line, self.prefix)
+
+    def cut_off(self) -> None:
+        """As if its cable were pulled: its processes go on, and packets vanish."""
+        ip(f"link set {self._link} nomaster")
+
+    def power_off(self) -> None:
+        self._holder.kill()
+        self._holder.wait()
+
+    def commands(self) -> list[str]:
+        """Of its processes."""
+        program = "import psutil; [print(*p.info['cmdline'] or []) for p in psutil.process_iter(['cmdline'])]"
+        return subprocess.check_output([*self.prefix, sys.executable, "-c", program], text=True).splitlines()
+
+
+class Cluster:
+    """A Ray cluster whose head is this machine. The token goes into this process's environment."""
+
+    head_host = "192.0.2.1"
+
+    def __init__(self, head_cpus: int, hidden: str | None = None, patience: int | None = None) -> None:
+        """`patience` is about the seconds after which Ray takes a silent host for dead. None: Ray's default."""
+        require_isolation()
+        for line in ("link add bridge0 type bridge", f"addr add {self.head_host}/24 dev bridge0"):
+            ip(line)
+        ip("link set bridge0 address 02:00:00:00:00:01 up")  # or it would change as hosts come and go
+        os.environ.update(new_token())
+        if patience:
+            checks = {"period_ms": 1000, "timeout_ms": 1000, "failure_threshold": patience // 2}
+            os.environ.update({f"RAY_health_check_{name}": str(value) for name, value in checks.items()})
+        self.hosts: list[Host] = []
+        self._hidden, self._daemons = hidden, []
+        self.address = self._start_ray([], self.head_host, "", head_cpus).stdout.readline().strip()
+        assert self.address
+
+    def add_hosts(self, *cpus: int) -> list[Host]:
+        hosts = [Host(len(self.hosts) + 2 + i, self._hidden) for i in range(len(cpus))]
+        self.hosts += hosts
+        for daemon in [self._start_ray(h.prefix, h.address, self.address, n) for h, n in zip(hosts, cpus, strict=True)]:
+            assert daemon.stdout.readline()
+        return hosts
+
+    def close(self) -> None:
+        for host in self.hosts:
+            host.power_off()
+        for daemon in self._daemons:
+            with contextlib.suppress(BrokenPipeError):
+                daemon.stdin.close()
+            daemon.wait()
+
+    def _start_ray(self, prefix: list[str], address: str, head: str, cpus: int) -> subprocess.Popen:
+        command = [*prefix, sys.executable, "-c", _RAY, address, head, str(cpus)]
+        self._daemons.append(subprocess.Popen(command, stdin=-1, stdout=-1, text=True))
+        return self._daemons[-1]

@@ -1,0 +1,87 @@
+"""Starts Ray's own processes on this host: for a private Ray, and on each host of a Slurm job."""
+
+import os
+import pathlib
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Mapping
+
+from rltoolkit._errors import RunError
+from rltoolkit.launch._janitor import SCRATCH
+from rltoolkit.launch._output import open_log
+
+# Ray reads these on import, in every process.
+SETTINGS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or it would find its own address by a route to a public one
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # or under `uv run` it would upload the current folder
+    "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",
+}
+_DAEMON_SETTINGS = {
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",  # such workers lack a node's variables, so they would never be used
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_enable_metrics_collection": "0",
+}
+_FLAGS = ["--block", "--include-log-monitor=false", "--min-worker-port=0", "--max-worker-port=0"]
+_HEAD_FLAGS = ["--head", "--port=0", "--include-dashboard=false", "--disable-usage-stats", "--no-monitor"]
+_LONGEST_FOLDER = 36  # Ray puts sockets below it, and their paths have at most 107 bytes
+
+
+def new_token() -> dict[str, str]:
+    """The variables that admit a process to a new cluster."""
+    return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+
+
+class Daemon:
+    """A head, or a worker host if `head` is given. Use it inside `_janitor.guard`, which ends it."""
+
+    def __init__(self, address: str, token: Mapping[str, str], head: str | None = None, cpus: int | None = None):
+        self._folder = pathlib.Path(os.environ[SCRATCH], "ray")
+        self._folder.mkdir(mode=0o700)
+        self._log = self._folder / "start.log"
+        flags = [*_FLAGS, *([f"--address={head}"] if head else _HEAD_FLAGS), *[f"--num-cpus={cpus}"] * bool(cpus)]
+        with open(open_log(self._log), "ab") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-c", f"import {__name__} as m; m._start({address!r}, {flags!r})"],
+                cwd=self._folder,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**_DAEMON_SETTINGS, **os.environ, **SETTINGS, **token},
+                start_new_session=True,  # Ctrl-C is for the launcher
+            )
+
+    def await_start(self, timeout: float) -> str:
+        """Returns the head's address."""
+        deadline, note = time.monotonic() + timeout, self._folder / "ray_current_cluster"
+        while not (note.exists() and (address := note.read_text().strip())):
+            if not self.is_running() or time.monotonic() > deadline:
+                raise RunError(f"Ray did not start:\n{self._log.read_text(errors='replace')[-3000:]}")
+            time.sleep(0.02)
+        return address
+
+    def is_running(self) -> bool:
+        return self._process.poll() is None
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+
+def _start(address: str, flags: list[str]) -> None:
+    """`ray start` in the current folder, without the parts that would reach or serve anyone outside the cluster."""
+    # A scheduler signals every process of a job, and Ray must last until the checkpoint is written.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
+    from ray._private import node, ray_constants, services
+    from ray.scripts import scripts
+
+    # Even with no dashboard and no statistics, this server asks the metadata service of three clouds where it is.
+    node.Node.start_api_server = lambda *arguments, **keywords: None
+    node.Node.start_ray_client_server = lambda *arguments: None
+    ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *arguments: address
+    folder = os.getcwd() if len(os.fsencode(os.getcwd())) <= _LONGEST_FOLDER else f"/proc/{os.getpid()}/cwd"
+    scripts.start.main([*flags, f"--node-ip-address={address}", f"--temp-dir={folder}"])

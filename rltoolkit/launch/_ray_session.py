@@ -1,0 +1,114 @@
+"""Connects this process to Ray: to a private one, or to the user's cluster."""
+
+import contextlib
+import importlib.util
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+
+from rltoolkit import _background
+from rltoolkit._errors import InputError, RunError
+from rltoolkit.launch import _ray_daemon
+
+_JOIN_SECONDS = 30
+
+
+def require(address: str | None) -> None:
+    """The checks that need no Ray."""
+    if importlib.util.find_spec("ray") is None:
+        raise InputError("Ray is not installed. On Python 3.10 it is an extra: run `pip install '.[ray]'`.")
+    if address not in (None, "auto"):
+        host, _, port = str(address).rpartition(":")
+        if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
+            raise InputError(f"ray_address must be HOST:PORT, as `ray start` prints it, or auto. It is {address!r}.")
+        try:
+            socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+        except OSError as error:
+            raise InputError(
+                f"No Ray cluster answers at {address}: {error.strerror or error}. Start one with `ray start --head`."
+            ) from None
+
+
+def is_connected() -> bool:
+    """Whether the user's program has called `ray.init` itself."""
+    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+
+
+@contextlib.contextmanager
+def connect(address: str | None, timeout: float) -> Iterator[None]:
+    """With no address, starts a Ray that only this process can use. Call it inside `_janitor.guard`."""
+    if is_connected():
+        yield
+        return
+    with contextlib.ExitStack() as stack:
+        token = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if address else _ray_daemon.new_token()
+        daemon = None if address else stack.enter_context(contextlib.closing(_ray_daemon.Daemon("127.0.0.1", token)))
+        stack.enter_context(_variables({**_ray_daemon.SETTINGS, **token}))
+        import ray
+
+        try:
+            _join(daemon.await_start(timeout) if daemon else str(address))
+        except (InputError, RunError):
+            raise
+        except Exception as error:
+            raise _explain(error, address) from None
+        try:
+            yield
+        finally:
+            with _signals_kept(), contextlib.suppress(Exception):  # it waits for a head that is gone
+                _background.start("leave Ray", ray.shutdown).result(3)
+
+
+def _join(address: str) -> None:
+    import ray
+
+    # Both are cached, and an earlier run in this process had another token.
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    with _signals_kept():  # in a thread, because it retries a head that refuses it for many minutes
+        joining = _background.start(
+            "join Ray", lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+        )
+        joining.result(_JOIN_SECONDS)
+
+
+def _explain(error: Exception, address: str | None) -> Exception:
+    text = str(error).strip() or f"no answer in {_JOIN_SECONDS} s"
+    if address is None:
+        return RunError(f"Cannot use the private Ray: {text}")
+    if "auth" in f"{type(error).__name__} {text}".lower():
+        return InputError(
+            f"The Ray cluster at {address} needs its token, and this process has none or another. "
+            "Put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
+        )
+    return InputError(
+        f"Cannot join the Ray cluster at {address}: {text}\n"
+        "Run this on one of the cluster's hosts, with the cluster's token and its versions of Python and Ray."
+    )
+
+
+@contextlib.contextmanager
+def _variables(values: Mapping[str, str]) -> Iterator[None]:
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
+
+
+@contextlib.contextmanager
+def _signals_kept() -> Iterator[None]:
+    """Ray's native code replaces the handler of SIGTERM."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
