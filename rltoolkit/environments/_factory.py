@@ -11,6 +11,7 @@ import gymnasium
 
 from rltoolkit._errors import InputError
 from rltoolkit.environments._batched import BatchedEnvironment
+from rltoolkit.environments._pettingzoo import GameBatch, game_types
 from rltoolkit.environments._serial import SerialBatch
 from rltoolkit.environments._vector import VectorBatch
 
@@ -21,7 +22,7 @@ _ENVIRONMENTS = (*_BATCHED, gymnasium.Env, dm_env.Environment)
 
 
 def to_batched(env: Any, seed: int | None = None, find_mask: bool = False) -> BatchedEnvironment:
-    """Converts a dm_env, a Gymnasium env or a Gymnasium vector env.
+    """Converts a dm_env, a Gymnasium env or vector env, or a PettingZoo env.
 
     Args:
         env: The env, which the result closes when it is closed.
@@ -33,9 +34,9 @@ def to_batched(env: Any, seed: int | None = None, find_mask: bool = False) -> Ba
         return env
     if isinstance(env, gymnasium.vector.VectorEnv):
         return VectorBatch(env, seed, find_mask)
-    if isinstance(env, _ENVIRONMENTS):
-        return SerialBatch([env], [seed], find_mask)
-    raise InputError(f"Expected a Gymnasium env, a Gymnasium vector env or a dm_env, but got {env!r}.")
+    if _is_environment(env):
+        return _batch_of_singles([env], [seed], find_mask)
+    raise InputError(f"Expected a Gymnasium env or vector env, a PettingZoo env or a dm_env, but got {env!r}.")
 
 
 def make_batch(
@@ -54,7 +55,7 @@ def make_batch(
         if isinstance(envs[0], _BATCHED):
             batch = to_batched(envs[0], seeds[0], find_mask=True)
         else:
-            batch = SerialBatch(envs, seeds, find_mask=True)
+            batch = _batch_of_singles(envs, seeds, find_mask=True)
         on_error.pop_all()
     return batch
 
@@ -83,6 +84,14 @@ def declares(factory: Factory, name: str) -> bool:
     return name in inspect.signature(factory).parameters
 
 
+def _is_environment(value: Any) -> bool:
+    return isinstance(value, _ENVIRONMENTS + game_types())
+
+
+def _batch_of_singles(envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool) -> BatchedEnvironment:
+    return (GameBatch if isinstance(envs[0], game_types()) else SerialBatch)(envs, seeds, find_mask)
+
+
 def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs: int) -> Any:
     offered = {"seed": seed, "env_index": env_index, "evaluation": evaluation, "num_envs": num_envs}
     signature = inspect.signature(factory)
@@ -98,10 +107,10 @@ def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_env
             "as in `lambda seed: make_env()`, and may take `env_index`, `evaluation` and `num_envs`."
         )
     env = factory(*positional, **keywords)
-    if not isinstance(env, _ENVIRONMENTS):
+    if not _is_environment(env):
         raise InputError(
             f"The environment factory {describe(factory)} returned {env!r}. It must return a gymnasium.Env, "
-            "a Gymnasium vector env or a dm_env.Environment."
+            "a Gymnasium vector env, a PettingZoo env or a dm_env.Environment."
         )
     return env
 
@@ -139,6 +148,6 @@ def _layers(env: Any, found: dict[int, Any]) -> dict[int, Any]:
     found[id(env)] = env
     for value in getattr(env, "__dict__", {}).values():
         for inner in value if isinstance(value, list | tuple) else (value,):
-            if isinstance(inner, _ENVIRONMENTS) and id(inner) not in found:
+            if _is_environment(inner) and id(inner) not in found:
                 _layers(inner, found)
     return found

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.envs import registration
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit.environments import _atari, _doom, _suites
+from rltoolkit.environments import _atari, _doom, _pettingzoo, _suites
 
 _BY_PREFIX = {
     "MinAtar/": ("minatar", _suites.minatar),
@@ -16,6 +16,7 @@ _BY_PREFIX = {
     "dm_control/": ("dm_control", _suites.dm_control),
     "bsuite/": ("bsuite", _suites.bsuite),
     "envpool/": ("envpool", _suites.envpool),
+    "pettingzoo/": ("pettingzoo", _pettingzoo.make),
 }
 _GYMNASIUM_SUITES = ("classic_control", "box2d", "mujoco")
 _NO_VELOCITY = "CartPoleNoVelocity-v1"
@@ -29,8 +30,8 @@ class NamedEnvironment:
 
     Attributes:
         name: A Gymnasium id or `module:Id`; an Atari game, as in `Pong` or `Breakout+life_loss`; or a suite's task,
-            as in `MinAtar/Breakout-v0`, `doom_basic`, `dm_control/cartpole-swingup`, `bsuite/catch/0` or
-            `envpool/Ant-v4`.
+            as in `MinAtar/Breakout-v0`, `doom_basic`, `dm_control/cartpole-swingup`, `bsuite/catch/0`,
+            `envpool/Ant-v4` or `pettingzoo/tictactoe-v3`.
     """
 
     name: str

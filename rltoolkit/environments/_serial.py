@@ -11,7 +11,7 @@ import tree
 from rltoolkit._arrays import conform, flatten_like, named_leaves, unflatten
 from rltoolkit._errors import InputError, TimestepError
 from rltoolkit.environments import _masks
-from rltoolkit.environments._batched import BatchedEnvironment
+from rltoolkit.environments._batched import BatchedEnvironment, scalars_of
 from rltoolkit.environments._spaces import environment_spec
 from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
 
@@ -21,6 +21,8 @@ _NUMBERS = (float, int, np.floating, np.integer)
 
 
 class _Gymnasium:
+    info: Any = None  # of the last step
+
     def __init__(self, env: Any, seed: int | None, find_mask: bool) -> None:
         self.spec = environment_spec(env.observation_space, env.action_space)
         self._env, self._seed, self._masked = env, seed, False
@@ -32,7 +34,7 @@ class _Gymnasium:
             self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
 
     def reset(self) -> _Timestep:
-        (observation, info), self._ready = self._ready or self._reset(), None
+        (observation, info), self._ready, self.info = self._ready or self._reset(), None, None
         return FIRST, 0.0, 1.0, self._with_mask(observation, info) if self._masked else observation
 
     def step(self, action: Any) -> _Timestep:
@@ -42,9 +44,9 @@ class _Gymnasium:
                 f"step() returned {len(result)} values. It must return (observation, reward, terminated, "
                 "truncated, info), as Gymnasium defines it."
             )
-        observation, reward, terminated, truncated, info = result
+        observation, reward, terminated, truncated, self.info = result
         if self._masked:
-            observation = self._with_mask(observation, info)
+            observation = self._with_mask(observation, self.info)
         return LAST if terminated or truncated else MID, reward, 0.0 if terminated else 1.0, observation
 
     def _reset(self) -> tuple[Any, Any]:
@@ -61,6 +63,8 @@ class _Gymnasium:
 
 
 class _DmEnv:
+    info = None
+
     def __init__(self, env: dm_env.Environment) -> None:
         self.spec = environment_spec(env.observation_spec(), env.action_spec())
         self._env = env
@@ -126,6 +130,9 @@ class SerialBatch(BatchedEnvironment):
         if spec.discrete and not spec.shape:
             return self._advance(action.tolist())
         return self._advance([action[index, ...] for index in range(self.num_envs)])
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        return scalars_of([slot.info for slot in self._slots])
 
     def _advance(self, actions: Sequence[Any]) -> Step:
         specs, step_types = self.spec.observations, self._step_types

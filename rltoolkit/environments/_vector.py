@@ -40,6 +40,7 @@ class VectorBatch(BatchedEnvironment):
         self._first_observation: Tree = None  # of the slots that ended, until it is reported
         self._waiting_action: Tree = None
         self._masked = False
+        self._info: dict[str, Any] = {}
         self._ready: Tree = None  # of a reset that has been made but not reported
         if find_mask and _masks.may_be_in_info(self.spec):
             observation, info = self._reset()
@@ -55,7 +56,7 @@ class VectorBatch(BatchedEnvironment):
 
     def step(self, action: Tree) -> Step:
         if self._first_observation is not None:
-            observation, self._first_observation = self._first_observation, None
+            observation, self._first_observation, self._info = self._first_observation, None, {}
             self._waiting_action = tree.map_structure(np.array, action)
             return self._start(self._ended, observation)
         if self._waiting_action is not None:
@@ -64,7 +65,7 @@ class VectorBatch(BatchedEnvironment):
             action, self._waiting_action = self._waiting_action, None
 
         observation, reward, terminated, truncated, info = self._env.step(action)
-        restarted, self._ended = self._ended, np.logical_or(terminated, truncated)
+        restarted, self._ended, self._info = self._ended, np.logical_or(terminated, truncated), info
         step = Step(
             np.where(self._ended, LAST, MID).astype(np.int8),
             conform(reward, (self.num_envs,), np.dtype(np.float32), "The vector env's reward").copy(),
@@ -77,6 +78,21 @@ class VectorBatch(BatchedEnvironment):
         elif self._ended.any():
             self._first_observation = self._restart(step.observation, info)
         return step
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        found = self._numbers(self._info)
+        if self._mode is AutoresetMode.SAME_STEP:  # where a slot has ended, the info is its reset's
+            final = self._numbers(self._info.get("final_info", {}))
+            return {key: np.where(self._ended, final.get(key, np.nan), found.get(key, np.nan)) for key in found | final}
+        return found
+
+    def _numbers(self, info: dict[str, Any]) -> dict[str, np.ndarray]:
+        return {
+            str(key): np.where(info.get(f"_{key}", True), values, np.nan)
+            for key, values in info.items()
+            if isinstance(values, np.ndarray) and values.shape == (self.num_envs,) and values.dtype.kind in "biuf"
+            if not str(key).startswith("_")
+        }
 
     def _reset(self) -> tuple[Any, dict[str, Any]]:
         seed, self._seed = self._seed, None  # later episodes continue the stream
