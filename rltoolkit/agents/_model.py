@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,6 +12,7 @@ from rltoolkit._errors import InputError
 from rltoolkit.agents import _jax
 from rltoolkit.agents._actions import ActionCodec
 from rltoolkit.agents._protocol import Agent, Context
+from rltoolkit.agents._tunable import Tunable
 from rltoolkit.networks import Torso
 from rltoolkit.replay import RowFormat
 from rltoolkit.replay._rows import join_frames
@@ -23,13 +24,19 @@ NetworkFactory = Callable[[EnvironmentSpec], Any]
 class Model:
     """Computes nothing when it is built, so the launcher can check a config with it.
 
+    Args:
+        tuned: Hyperparameters that become part of the state.
+
     Attributes:
         env_spec: The env's own spec.
         spec: What the agent sees: stacked frames, and the actions of `codec`.
     """
 
-    def __init__(self, agent: Agent, env_spec: EnvironmentSpec, network_factory: NetworkFactory | None) -> None:
-        self.agent, self.env_spec = agent, env_spec
+    def __init__(
+        self, agent: Agent, env_spec: EnvironmentSpec, network_factory: NetworkFactory | None, tuned: Sequence[str] = ()
+    ) -> None:
+        self.agent: Agent = Tunable(agent, list(tuned)) if tuned else agent
+        self.env_spec = env_spec
         self.codec = ActionCodec(env_spec.actions)
         self.spec = EnvironmentSpec(_stacked(env_spec), self.codec.specs)
         self.networks = _networks(agent, self.spec, network_factory)

@@ -106,6 +106,7 @@ class GameBatch(BatchedEnvironment):
             self._masked = any(_masks.KEY in report.info for report in self._ready)
             self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
         self._observations = zeros(self.spec.observations, self.num_envs)
+        self._infos: list[Any] = []
         self._forget_games()
 
     def reset(self) -> Step:
@@ -144,7 +145,6 @@ class GameBatch(BatchedEnvironment):
 
     def _forget_games(self) -> None:
         self._movers: list[list[Any]] = [[] for _ in self._envs]
-        self._infos: list[Any] = []
         self._carried: dict[int, Any] = {}  # for each slot in an episode: any reward from before its first move
 
     def _restart(self, game: int) -> Any:

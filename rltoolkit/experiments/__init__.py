@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from rltoolkit import _lazy
+from rltoolkit.environments._observed import Trajectory
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._run_folder import Result
 
@@ -14,6 +15,7 @@ __all__ = [
     "ExperimentConfig",
     "Policy",
     "Result",
+    "Trajectory",
     "load_policy",
     "make_distributed_experiment",
     "run_distributed",

@@ -2,30 +2,35 @@
 
 import concurrent.futures
 import dataclasses
-import itertools
+import functools
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rltoolkit import _background
 from rltoolkit._errors import InputError, RunError
 from rltoolkit.experiments import _checkpoints, _files, _run_folder
 from rltoolkit.experiments._checkpoints import BEST, LATEST, Arrays
-from rltoolkit.experiments._ledger import Counters
+from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._messages import LearnerCounts, LearnerSnapshot
 from rltoolkit.experiments._plan import Plan
+from rltoolkit.experiments._population._selection import Decision
 from rltoolkit.experiments._record import differences
+from rltoolkit.monitoring._loggers import Loggers
 from rltoolkit.monitoring._writers import JsonLines
-from rltoolkit.replay._rows import Chunk
+from rltoolkit.replay._rows import Chunk, compact
 
 
 class Archive:
     """Checkpoints are written in a thread of their own, so that nothing waits for the disk."""
 
-    def __init__(self, plan: Plan, notify: Callable[[str], None]) -> None:
+    def __init__(
+        self, plan: Plan, logger_factories: Sequence[Callable[..., Any]], notify: Callable[[str], None]
+    ) -> None:
         self._plan, workdir = plan, plan.workdir
         self._restored = _checkpoints.newest(workdir, notify)
-        self.counters = Counters.of(self._restored)
+        self.counters = Counters.of(self._restored, plan.rules.players)
+        self.is_fresh = self._restored is None
         if self._restored:
             self._check_replay_fits(self._restored)
             notify(f"Resuming from step {self.counters.actor_steps:,}.")
@@ -34,15 +39,22 @@ class Archive:
 
         (workdir / _run_folder.SUMMARY).unlink(missing_ok=True)  # it no longer tells how the run ended
         _files.write_json(workdir / _run_folder.CONFIG, plan.record)
-        with _files.explained(workdir / _run_folder.METRICS):
-            # Lines after the checkpoint describe steps that will be taken again.
-            self._metrics = JsonLines(workdir / _run_folder.METRICS, self.counters.metrics_bytes, _files.opener)
+        # Lines after the checkpoint describe steps that will be taken again.
+        self._logs = {_run_folder.METRICS: self._open_log(_run_folder.METRICS, self.counters.metrics_bytes)}
+        if plan.rules.members > 1:
+            self._logs[_run_folder.POPULATION] = self._open_log(_run_folder.POPULATION, self.counters.population_bytes)
+        kept = functools.partial(_run_folder.read_metrics, workdir)
+        self._loggers = Loggers(workdir, plan.record, plan.settings.loggers, logger_factories, kept, notify)
         self._saves: list[concurrent.futures.Future[None]] = []
         self._closed = False
         self._moved_at = 0.0  # when a save last got somewhere
 
+    def _open_log(self, name: str, keep_bytes: int) -> JsonLines:
+        with _files.explained(self._plan.workdir / name):
+            return JsonLines(self._plan.workdir / name, keep_bytes, _files.opener)
+
     def _check_replay_fits(self, checkpoint: _checkpoints.Checkpoint) -> None:
-        has_replay = self._plan.saves_replay and _checkpoints.replay_part(0) in checkpoint.checksums
+        has_replay = self._plan.saves_replay and _checkpoints.replay_part(0, 0) in checkpoint.checksums
         if has_replay and (changes := differences(checkpoint.counters["rows"], self._plan.record["rows"], "replay.")):
             raise InputError(
                 "The saved replay does not fit this config:\n  " + "\n  ".join(changes) + "\n"
@@ -55,34 +67,51 @@ class Archive:
         except ValueError:  # the next evaluation replaces it
             return None
 
-    def restore_learner(self) -> LearnerSnapshot | None:
+    def restore_learner(self, player: int) -> LearnerSnapshot | None:
         if not self._restored:
             return None
-        counts = LearnerCounts(*[self._restored.counters[name] for name in LearnerCounts._fields])
-        return LearnerSnapshot(counts, self._restored.read("learner"), {})
+        saved = Counters.of(self._restored).players[player]
+        counts = LearnerCounts(saved.version, saved.learner_steps, saved.skipped_updates)
+        return LearnerSnapshot(counts, self._restored.read(_checkpoints.part_of(player, "learner")), {})
 
-    def restore_replay(self, index: int) -> Chunk | None:
-        part = _checkpoints.replay_part(index)
+    def restore_replay(self, member: int, index: int, shard: int) -> Chunk | None:
+        """One shard's share of a saved part."""
+        part, shards = _checkpoints.replay_part(member, index), self._plan.replay_shards
         if not (self._restored and self._plan.saves_replay and part in self._restored.checksums):
             return None
-        return _checkpoints.arrays_to_chunk(self._restored.read(part), self._plan.schema)
+        whole = _checkpoints.arrays_to_chunk(self._restored.read(part), self._plan.schema)
+        if shards == 1:
+            return whole
+        assert whole.priorities is not None
+        share = slice(len(whole.windows) * shard // shards, len(whole.windows) * (shard + 1) // shards)
+        used, windows = compact(whole.windows[share]) if share.stop > share.start else ([], whole.windows[share])
+        return Chunk(whole.rows[used], windows, whole.heads[share], whole.priorities[share])
 
     def write_metrics(self, line: dict[str, Any] | None) -> None:
         if line:
-            with _files.explained(self._plan.workdir / _run_folder.METRICS):
-                self.counters.metrics_bytes = self._metrics.write(line)
+            self.counters.metrics_bytes = self._append(_run_folder.METRICS, line)
+            self._loggers.write(line)
+
+    def write_decisions(self, decisions: list[Decision]) -> None:
+        for decision in decisions:
+            self.counters.population_bytes = self._append(_run_folder.POPULATION, dataclasses.asdict(decision))
 
     def write_summary(self, summary: dict[str, Any]) -> None:
         _files.write_json(self._plan.workdir / _run_folder.SUMMARY, summary)
 
-    def save(self, counters: Counters, learner: LearnerSnapshot, replay: Iterator[Chunk]) -> None:
+    def save(self, counters: Counters, players: list[LearnerSnapshot], replays: list[Iterator[Chunk]]) -> None:
         """Starts a checkpoint."""
-        replay_parts = (
-            (_checkpoints.replay_part(index), _checkpoints.chunk_to_arrays(chunk)) for index, chunk in enumerate(replay)
-        )
-        parts = itertools.chain([("learner", learner.state), ("policy", learner.policy)], replay_parts)
-        values = dataclasses.asdict(counters) | learner.counts._asdict() | {"rows": self._plan.record["rows"]}
-        self._submit(LATEST, values, parts, self._plan.settings.keep_checkpoints)
+
+        def parts() -> Iterator[tuple[str, Arrays]]:
+            for player, snapshot in enumerate(players):
+                yield _checkpoints.part_of(player, "learner"), snapshot.state
+                yield _checkpoints.part_of(player, "policy"), snapshot.policy
+            for member, replay in enumerate(replays):
+                for index, chunk in enumerate(replay):
+                    yield _checkpoints.replay_part(member, index), _checkpoints.chunk_to_arrays(chunk)
+
+        values = dataclasses.asdict(counters) | {"rows": self._plan.record["rows"]}
+        self._submit(LATEST, values, parts(), self._plan.settings.keep_checkpoints)
 
     def offer_best(self, line: dict[str, Any], policy: Arrays) -> None:
         """Keeps the policy if no evaluation has scored higher."""
@@ -104,7 +133,13 @@ class Archive:
 
     def close(self) -> None:
         self._closed = True
-        self._metrics.close()
+        self._loggers.close()
+        for log in self._logs.values():
+            log.close()
+
+    def _append(self, name: str, line: dict[str, Any]) -> int:
+        with _files.explained(self._plan.workdir / name):
+            return self._logs[name].write(line)
 
     def _submit(self, kind: str, counters: dict[str, Any], parts: Any, keep: int) -> None:
         earlier, self._moved_at = list(self._saves), time.monotonic()

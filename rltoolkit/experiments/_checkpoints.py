@@ -98,8 +98,12 @@ def newest(workdir: pathlib.Path, warn: Callable[[str], None], kind: str = LATES
     return None
 
 
-def replay_part(index: int) -> str:
-    return f"replay_{index:05d}"
+def part_of(player: int, name: str) -> str:
+    return f"{name}.{player}" if player else name
+
+
+def replay_part(member: int, index: int) -> str:
+    return part_of(member, f"replay_{index:05d}")
 
 
 def chunk_to_arrays(chunk: Chunk) -> Arrays:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from rltoolkit._errors import InputError
@@ -31,6 +31,34 @@ class Settings(Checked):
     startup_timeout: float = param(600.0, "Seconds that starting a node, or a compile, may take.", above=0)
     max_restarts: int = param(3, "Restarts allowed for each node before the run fails. Old ones expire.", low=0)
     env_start_interval: float = param(0.0, "Seconds between making one env and the next, over all nodes.", low=0)
+    loggers: tuple[str, ...] = param(("tensorboard",), "Where metrics also go: any of tensorboard, csv and wandb.")
+    reward_weights: tuple[str, ...] = param(
+        (), "Each KEY:WEIGHT adds WEIGHT times the env's info[KEY] to the reward that is learned from."
+    )
+
+    population: int = param(1, "Members to train side by side, whose hyperparameters are tuned as they go.", low=1)
+    population_period: int | None = param(
+        None, "Env steps, over all members, between selections. None: a twentieth of the run.", low=1
+    )
+    population_fraction: float = param(
+        0.3, "The share of members at the bottom that may copy one of the same share at the top.", low=0, high=0.5
+    )
+    tune: tuple[str, ...] | None = param(
+        None, "What a population tunes, each as NAME, NAME:LOW:HIGH or reward.KEY:LOW:HIGH. None: all that it can."
+    )
+    objective: str | None = param(
+        None, "What ranks members: episode_return, rating, info/KEY or episode/KEY. None: rating if they meet in games."
+    )
+    opponents: Literal["self", "members", "past"] = param(
+        "self", "Who takes the other seats of a multi-agent game: the same policy, other members, or frozen versions."
+    )
+
+    replay_shards: int = param(1, "When distributed: replay nodes, each with an equal part of the table.", low=1)
+    num_learners: int = param(1, "When distributed: learner processes, which split each batch.", low=1)
+    inference_node: bool = param(False, "When distributed: one node runs the policy for all actors.")
+    inference_deadline: float = param(0.002, "Seconds that the inference node waits for a full batch.", low=0)
+    cpus_per_actor: float = param(1.0, "On a cluster: the cores that each actor asks for.", low=0)
+    accelerators_per_learner: int = param(0, "On a cluster: the GPUs that each learner asks for.", low=0)
 
     def _limits(self, num_envs: int) -> Limits:
         startup_timeout = self.startup_timeout + self.env_start_interval * num_envs
@@ -45,18 +73,23 @@ class ExperimentConfig(Settings):
 
     Attributes:
         agent: Such as `dqn.DQN(batch_size=64)`.
-        environment_factory: Takes `seed`, and returns a new dm_env, Gymnasium env or Gymnasium vector env on
-            every call. If it declares them it is also given `env_index`, which is unique in the run,
+        environment_factory: Takes `seed`, and returns a new dm_env, Gymnasium env or vector env, or PettingZoo
+            env on every call. If it declares them it is also given `env_index`, which is unique in the run,
             `evaluation`, and `num_envs`, the size that a vector env should have.
         workdir: The run folder. If it holds a run, that run is resumed. None: a new folder under `runs/`.
         network_factory: Takes the agent's `EnvironmentSpec`, and returns a `networks.Torso` or the agent's own
             `Networks`. None: the spec picks the networks.
+        logger_factories: Each takes the run folder, and returns a `monitoring.Logger`.
+        episode_observers: Each takes the `Trajectory` of a training episode, and returns numbers by name, which
+            are logged as `episode/NAME`.
     """
 
     agent: Agent
     environment_factory: Callable[..., Any]
     workdir: str | os.PathLike[str] | None = None
     network_factory: Callable[..., Any] | None = None
+    logger_factories: Sequence[Callable[..., Any]] = ()
+    episode_observers: Sequence[Callable[..., Any]] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -73,6 +106,11 @@ class ExperimentConfig(Settings):
             )
         if not (self.network_factory is None or callable(self.network_factory)):
             raise InputError(f"network_factory must be a function of the spec, but it is {self.network_factory!r}.")
+        for name in ("logger_factories", "episode_observers"):
+            functions = getattr(self, name)
+            if not (isinstance(functions, tuple | list) and all(map(callable, functions))):
+                raise InputError(f"{name} must be a list of functions, but it is {functions!r}.")
+            object.__setattr__(self, name, tuple(functions))
         if not isinstance(self.workdir, str | os.PathLike | None) or self.workdir == "":
             raise InputError(f"workdir must be a path, but it is {self.workdir!r}.")
 

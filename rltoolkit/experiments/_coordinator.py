@@ -4,7 +4,7 @@ import contextlib
 import copy
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rltoolkit._errors import RunError
@@ -13,6 +13,8 @@ from rltoolkit.experiments._archive import Archive
 from rltoolkit.experiments._ledger import Ledger
 from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport, LearnerSnapshot, Turn
 from rltoolkit.experiments._plan import Plan
+from rltoolkit.experiments._population._selection import Decision, Selection
+from rltoolkit.experiments._turns import Turns
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.monitoring._display import Progress
 from rltoolkit.replay._rows import Chunk
@@ -27,23 +29,35 @@ class Coordinator:
     checkpoint and writes its summary. `stop` skips to the checkpoint.
     """
 
-    def __init__(self, plan: Plan, learner: Any, replay: Any, takes_lock: bool) -> None:
-        self._plan, self._settings, self._learner, self._replay = plan, plan.settings, learner, replay
+    def __init__(
+        self,
+        plan: Plan,
+        logger_factories: Sequence[Callable[..., Any]],
+        learners: list[Any],
+        shards: list[Any],
+        takes_lock: bool,
+    ) -> None:
+        self._plan, self._settings, self._learners, self._shards = plan, plan.settings, learners, shards
         self._lock = threading.Lock()
         self._notices = list(plan.notices)
         self._resources = contextlib.ExitStack()
         if takes_lock:
             self._resources.enter_context(_run_folder.lock(plan.workdir))
-        self._archive = self._resources.enter_context(contextlib.closing(Archive(plan, self._notices.append)))
-        self._ledger = Ledger(plan, self._archive.counters)
-        self._counters, self._pacing = self._ledger.counters, plan.pacing()
+        self._archive = Archive(plan, logger_factories, self._notices.append)
+        self._resources.callback(self._archive.close)
+        self._counters = self._archive.counters
+        self._ledger, self._turns = Ledger(plan, self._counters), Turns(plan)
+        self._selection = Selection(plan, self._counters)
+        if self._archive.is_fresh:
+            self._record_decisions(self._selection.start())
 
         self._joined: set[str] = set()
-        self._budgets: dict[str, int] = {}  # of the actors that are taking a turn
-        self._learning = False
+        self._shard_sizes: dict[int, list[int]] = {}
+        self._first_learner: str | None = None
         # An actor that died in its turn may have left windows that it never reported. They would keep the learner
         # that far behind for ever, so the queue is emptied as soon as no node is using it.
         self._queue_is_miscounted = False
+        self._selecting = False
         self._final_evaluation: Turn | None = None
         self._ending: tuple[str, str | None] | None = None  # status and error
         self._save_at_end, self._closed = True, False
@@ -53,61 +67,74 @@ class Coordinator:
 
     def join(self, name: str) -> int:
         """Returns how often the node has started before, from which it derives fresh seeds."""
+        self.leave(name)
         with self._lock:
             self._joined.add(name)
-            if self._budgets.pop(name, None) and self._plan.table.is_queue:
-                self._queue_is_miscounted = True
             self._counters.incarnations[name] = self._counters.incarnations.get(name, 0) + 1
             return self._counters.incarnations[name] - 1
 
-    def restore_learner(self) -> LearnerSnapshot | None:
-        return self._archive.restore_learner()
+    def meet_learners(self, own_address: str | None) -> str | None:
+        """The first learner leaves its address here, and the others ask for it."""
+        self._first_learner = own_address or self._first_learner
+        return self._first_learner
 
-    def restore_replay(self, index: int) -> Chunk | None:
-        return self._archive.restore_replay(index)
+    def restore_learner(self, player: int) -> LearnerSnapshot | dict[str, float]:
+        """A player's saved state, or in a new run its first hyperparameters."""
+        return self._archive.restore_learner(player) or self._counters.players[player].values
 
-    def replay_is_ready(self, size: int) -> None:
+    def restore_replay(self, member: int, index: int, shard: int) -> Chunk | None:
+        return self._archive.restore_replay(member, index, shard)
+
+    def replay_is_ready(self, shard: int, sizes: list[int]) -> None:
         with self._lock:
-            self._pacing.resume(size, self._counters.debt)
-            self._joined.add("replay")
+            self._shard_sizes[shard] = sizes
+            if len(self._shard_sizes) == len(self._shards):
+                for member, pacing in enumerate(self._turns.pacing):
+                    size = sum(each[member] for each in self._shard_sizes.values())
+                    pacing.resume(size, self._counters.players[member].debt)
+                self._joined.add("replay")
 
     # Called by the other nodes as they work.
 
     def actor_turn(self, name: str, report: ActorReport | None) -> Answer:
         with self._lock:
-            self._budgets.pop(name, None)
+            budgets = self._turns.budgets
+            budgets.pop(name, None)
             if self._ending:
                 return Status.DONE
             if report:
-                self._ledger.add_acting(report)
-                self._pacing.inserted += report.inserted
-                self._archive.write_metrics(self._ledger.take_line(self._replay_size()))
+                self._record_acting(report)
             remaining = self._settings.max_num_actor_steps - self._counters.actor_steps
             if remaining <= 0:
                 return Status.DONE
-            if "learner" not in self._joined:
+            if not {"learner", "replay"} <= self._joined:
                 return Waiting("the learner to start")
-            if self._queue_is_miscounted:
-                return Waiting("the queue to be emptied", pause=0.005)
+            if pause := self._pause():
+                return pause
             # An unroll that is cut short must be the run's last, or a later policy would finish it.
-            least = self._plan.turn_steps if self._plan.table.is_queue and self._budgets else 1
-            if remaining - sum(self._budgets.values()) < least:
+            least = self._plan.turn_steps if self._plan.table.is_queue and budgets else 1
+            if remaining - sum(budgets.values()) < least:
                 return Waiting("the other actors to take the last steps")
-            if not self._pacing.can_act(len(self._budgets) * self._plan.turn_windows):
+            if not self._turns.can_act():
                 return Waiting("the learner to sample from replay", pause=0.005)
             self._ledger.start_clock()
-            self._budgets[name] = min(self._plan.turn_steps, remaining - sum(self._budgets.values()))
-            return self._turn(self._budgets[name])
+            budgets[name] = min(self._plan.turn_steps, remaining - sum(budgets.values()))
+            return self._ledger.turn(budget=budgets[name])
 
-    def learner_turn(self, report: LearnerReport | None) -> Answer:
+    def learner_turn(self, learner: int, report: LearnerReport | None) -> Answer:
         with self._lock:
-            if report and not self._ending:
-                self._ledger.add_learning(report)
-                self._pacing.sampled += self._plan.learner_windows
-            self._learning = self._pacing.can_learn() and not (self._ending or self._queue_is_miscounted)
-            if self._learning:
-                return self._turn()
-            return Status.DONE if self._ending else Waiting("the actors to insert into replay", pause=0.005)
+            turns = self._turns
+            if report:
+                if learner == 0 and not self._ending:
+                    self._ledger.add_learning(report)
+                turns.finish_lesson(learner)
+            if not (turns.lesson or self._ending or self._pause()) and (member := turns.neediest_member()) is not None:
+                turns.lesson = self._ledger.turn(member=member)
+            if lesson := turns.lesson_for(learner):
+                return lesson
+            if self._ending:
+                return Status.DONE
+            return Waiting("the other learners" if turns.lesson else "the actors to insert into replay", pause=0.005)
 
     def evaluator_turn(self, report: EvaluatorReport | None) -> Answer:
         with self._lock:
@@ -115,19 +142,25 @@ class Coordinator:
                 self._record_evaluation(report)
             if self._ending:
                 return Status.DONE
-            every = self._settings.eval_every
-            if self._has_trained():
-                self._final_evaluation = self._turn()
+            counters, every = self._counters, self._settings.eval_every
+            if self._has_trained() and self._selection.is_current:
+                self._final_evaluation = self._ledger.turn(member=counters.best_member)
                 return self._final_evaluation
-            due = every and self._counters.actor_steps // every > self._counters.evaluated_at // every
-            if due and self._counters.actor_steps < self._settings.max_num_actor_steps:
-                return self._turn()
+            due = every and counters.actor_steps // every > counters.evaluated_at // every
+            if due and counters.actor_steps < self._settings.max_num_actor_steps:
+                return self._ledger.turn(member=counters.best_member)
             return Waiting("the next evaluation", pause=0.1)
 
     def is_ending(self) -> bool:
         return self._ending is not None
 
     # Called by the launcher.
+
+    def leave(self, name: str) -> None:
+        """The node has gone, so any steps that it was granted are for the others to take."""
+        with self._lock:
+            if self._turns.budgets.pop(name, None) and self._plan.table.is_queue:
+                self._queue_is_miscounted = True
 
     def stop(self, status: str, error: str | None = None, save: bool = True) -> None:
         with self._lock:
@@ -137,26 +170,25 @@ class Coordinator:
 
     def progress(self) -> Progress:
         with self._lock:
-            return Progress(
-                steps=self._counters.actor_steps,
-                total_steps=self._settings.max_num_actor_steps,
-                episode_return=self._ledger.recent_return,
-                eval_return=self._ledger.evaluation.get("eval_return_mean"),
-                replay_fill=None if self._plan.table.is_queue else self._replay_size() / self._plan.table.capacity,
-                policy_lag=self._ledger.policy_lag,
-                phase="saving" if self._ending else "evaluating" if self._final_evaluation else "training",
-                notices=tuple(self._notices),
-            )
+            phase = "saving" if self._ending else "evaluating" if self._final_evaluation else "training"
+            return self._ledger.progress(self._turns.replay_size(), phase, tuple(self._notices))
 
     def step(self) -> Status | Waiting:
-        if not self._settings.eval_episodes and self._has_trained():
-            self.stop("finished")
         if self._ending:
             return self._finish(*self._ending)
-        if self._queue_is_miscounted and not (self._budgets or self._learning):
-            self._replay.clear()
+        with self._lock:
+            trained, resting = self._has_trained(), not self._turns.lesson
+            self._selecting = resting and (self._selection.is_due or (trained and not self._selection.is_current))
+        if self._selecting:
+            return self._select(final=trained)
+        if trained and not self._settings.eval_episodes:
+            self.stop("finished")
+            return Status.WORKED
+        if self._queue_is_miscounted and not (self._turns.budgets or self._turns.lesson):
+            self._shards[0].clear()
             with self._lock:
-                self._pacing.resume(0, 0)
+                for pacing in self._turns.pacing:
+                    pacing.resume(0, 0)
                 self._queue_is_miscounted = False
         if self._archive.is_saving():
             # However slow the disk is, half a period passes between one save's end and the next one's start.
@@ -169,13 +201,33 @@ class Coordinator:
         self._closed = True
         self._resources.close()
 
+    def _pause(self) -> Waiting | None:
+        """Why no new turn may start."""
+        if self._queue_is_miscounted:
+            return Waiting("the queue to be emptied", pause=0.005)
+        return Waiting("the population's selection", 0.005) if self._selecting or self._selection.is_due else None
+
+    def _select(self, final: bool) -> Status:
+        """Runs between updates, and in the thread that starts checkpoints, so that none holds half a selection."""
+        with self._lock:
+            decisions, copies = self._selection.select(final)
+            self._record_decisions(decisions)
+        for order in copies:
+            version, *_ = [learner.copy(order) for learner in self._learners]
+            with self._lock:
+                player = self._counters.players[order.player]
+                player.version = player.copied_at = version
+                player.results = []
+        self._selecting = False
+        return Status.WORKED
+
     def _finish(self, status: str, error: str | None) -> Status | Waiting:
         try:
             if self._save_at_end and self._archive.is_saving():
                 time.sleep(0.002)
                 return Status.WORKED
             with self._lock:
-                self._archive.write_metrics(self._ledger.take_line(self._replay_size(), final=True))
+                self._archive.write_metrics(self._ledger.take_line(self._turns.replay_size(), final=True))
             if self._save_at_end and self._save():
                 return Status.WORKED
             self._archive.write_summary(self._ledger.summary(status, error))
@@ -192,25 +244,41 @@ class Coordinator:
         """Starts a checkpoint, if there is anything new to save."""
         with self._lock:
             self._saved_at = time.monotonic()
-            if self._saved == self._position() or not {"learner", "replay"} <= self._joined:
+            if self._saved == self._position() or self._selecting or not {"learner", "replay"} <= self._joined:
                 return False
-            self._saved, self._counters.debt = self._position(), self._pacing.debt
-            counters, final = copy.deepcopy(self._counters), self._ending is not None
-        snapshot = self._learner.snapshot()
-        if final:  # the learner's reports no longer count, and the summary must match the checkpoint
-            self._counters.version, self._counters.learner_steps, self._counters.skipped_updates = snapshot.counts
+            for member, pacing in zip(self._counters.players, self._turns.pacing, strict=False):
+                member.debt = pacing.debt
+            self._saved, counters, final = self._position(), copy.deepcopy(self._counters), self._ending is not None
+        snapshots = [self._learners[0].snapshot(player) for player in range(self._plan.rules.players)]
+        # Once the run is ending the learner's reports no longer count, and the summary must match the checkpoint.
+        for each in (counters, self._counters) if final else (counters,):
+            for player, snapshot in zip(each.players, snapshots, strict=True):
+                player.version, player.learner_steps, player.skipped_updates = snapshot.counts
+        if final:
             self._saved = self._position()
-        self._archive.save(counters, snapshot, self._pull_replay())
+        self._archive.save(counters, snapshots, [self._pull_replay(m) for m in range(self._plan.rules.members)])
         return True
 
-    def _pull_replay(self) -> Iterator[Chunk]:
-        if self._plan.saves_replay:
-            self._replay.start_export()
-            while (chunk := self._replay.next_export()) is not Status.DONE:
+    def _pull_replay(self, member: int) -> Iterator[Chunk]:
+        for shard in self._shards if self._plan.saves_replay else ():
+            shard.start_export(member)
+            while (chunk := shard.next_export()) is not Status.DONE:
                 if isinstance(chunk, Chunk):
                     yield chunk
                 elif self._closed:
                     raise RunError("The run ended before its checkpoint was whole.")
+
+    def _record_acting(self, report: ActorReport) -> None:
+        self._ledger.add_acting(report)
+        for pacing, inserted in zip(self._turns.pacing, report.inserted, strict=True):
+            pacing.inserted += inserted
+        self._selection.add(report)
+        self._archive.write_metrics(self._ledger.take_line(self._turns.replay_size()))
+
+    def _record_decisions(self, decisions: list[Decision]) -> None:
+        if self._plan.rules.members > 1:
+            self._archive.write_decisions(decisions)
+            self._ledger.add_decisions(decisions)
 
     def _record_evaluation(self, report: EvaluatorReport) -> None:
         line = self._ledger.add_evaluation(report)
@@ -220,26 +288,13 @@ class Coordinator:
             self._notices.append(f"{report.cut_off} evaluation episodes were cut off at eval_max_steps.")
         if report.turn == self._final_evaluation:
             self._ending = "finished", None
-            if self._ledger.stale_fraction > 0.1:
-                stale = self._ledger.stale_fraction
-                self._notices.append(f"{stale:.0%} of the steps were too stale to learn from. Raise max_lag.")
-            if not self._counters.learner_steps:
-                self._notices.append(
-                    "The run ended before the first update. Raise num_steps, or lower min_replay_size."
-                )
+            self._notices += self._ledger.warnings()
 
     def _has_trained(self) -> bool:
-        acted = self._counters.actor_steps >= self._settings.max_num_actor_steps and not self._budgets
-        return acted and not self._learning and not self._pacing.can_learn() and "replay" in self._joined
+        turns = self._turns
+        acted = self._counters.actor_steps >= self._settings.max_num_actor_steps and not turns.budgets
+        return acted and not turns.lesson and turns.neediest_member() is None and "replay" in self._joined
 
-    def _position(self) -> tuple[int, int]:
-        return self._counters.actor_steps, self._counters.version
-
-    def _replay_size(self) -> int:
-        table = self._plan.table
-        return int(self._pacing.debt) if table.is_queue else min(self._pacing.inserted, table.capacity)
-
-    def _turn(self, budget: int = 0) -> Turn:
+    def _position(self) -> tuple[int, ...]:
         counters = self._counters
-        progress = min(1.0, counters.actor_steps / self._settings.max_num_actor_steps)
-        return Turn(counters.actor_steps, progress, counters.version, counters.max_priority, budget)
+        return counters.actor_steps, counters.selections, *[player.version for player in counters.players]

@@ -11,7 +11,7 @@ from rltoolkit.agents._model import Model
 from rltoolkit.experiments._actor_node import SLICE_SECONDS, make_environment
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._evaluation import Evaluation
-from rltoolkit.experiments._learner_node import fetch_policy
+from rltoolkit.experiments._follower import Follower
 from rltoolkit.experiments._messages import EvaluatorReport, Turn
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.launch._graph import Status, Waiting
@@ -19,13 +19,14 @@ from rltoolkit.launch._graph import Status, Waiting
 
 class EvaluatorNode:
     def __init__(self, config: ExperimentConfig, plan: Plan, coordinator: Any, learner: Any) -> None:
-        self._config, self._coordinator, self._learner = config, coordinator, learner
+        self._config, self._coordinator = config, coordinator
         num_envs = min(plan.num_envs, config.eval_episodes)
         actor_seed, *env_seeds = seeds(config.seed, "evaluator", coordinator.join("evaluator"), 1 + num_envs)
-        self._model = Model(config.agent, plan.spec, config.network_factory)
-        self._env = make_environment(config, plan, env_seeds, plan.num_slots, evaluation=True)
+        model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
+        self._env = make_environment(config, plan, env_seeds, plan.total_envs, evaluation=True)
         self._env.reset()  # a slow first reset is start-up, not a hang
-        self._actor = Actor(self._model, np.zeros(self._env.num_envs), actor_seed, evaluation=True)
+        self._actor = Actor(model, np.zeros(self._env.num_envs), actor_seed, evaluation=True)
+        self._follower = Follower("evaluator", model, self._actor, learner)
         self._task: tuple[Turn, Evaluation] | None = None
 
     def step(self) -> Status | Waiting:
@@ -33,12 +34,9 @@ class EvaluatorNode:
             turn = self._coordinator.evaluator_turn(None)
             if not isinstance(turn, Turn):
                 return turn
-            _, self._actor.policy = fetch_policy("evaluator", self._learner, self._model, turn.version)
-            self._actor.set_progress(turn.env_steps, turn.progress)
-            self._task = (
-                turn,
-                Evaluation(self._env, self._actor, self._config.eval_episodes, self._config.eval_max_steps),
-            )
+            self._follower.follow(turn.member, turn)
+            config = self._config
+            self._task = turn, Evaluation(self._env, self._actor, config.eval_episodes, config.eval_max_steps)
         turn, evaluation = self._task
         if not evaluation.advance(SLICE_SECONDS):
             return Status.DONE if self._coordinator.is_ending() else Status.WORKING

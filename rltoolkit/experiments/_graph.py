@@ -10,32 +10,63 @@ from rltoolkit.experiments._actor_node import ActorNode
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._coordinator import Coordinator
 from rltoolkit.experiments._evaluator_node import EvaluatorNode
+from rltoolkit.experiments._inference_node import InferenceNode
 from rltoolkit.experiments._learner_node import LearnerNode
 from rltoolkit.experiments._plan import Plan
 from rltoolkit.experiments._replay_node import ReplayNode
-from rltoolkit.experiments._resources import usable_cores
-from rltoolkit.launch._graph import Graph, Handle, NodeSpec
+from rltoolkit.experiments._resources import replay_bytes, usable_cores
+from rltoolkit.launch._graph import Graph, Handle, Needs, NodeSpec
 
 
 def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: bool = False) -> Graph:
-    coordinator, replay, learner = Handle("coordinator"), Handle("replay"), Handle("learner")
-    modest = {**_threads(1), "JAX_PLATFORMS": "cpu"}  # only the learner takes an accelerator
-    spare_cores = max(2, usable_cores() - plan.num_actors)
+    coordinator = Handle("coordinator")
+    shards, learners = _handles("replay", plan.replay_shards), _handles("learner", plan.num_learners)
+    policies = Handle("inference") if plan.inference_node else learners[0]
 
     def node(name: str, constructor: type, *arguments: object) -> NodeSpec:
         group = name.partition("_")[0]
-        environment = _threads(spare_cores) if group == "learner" else modest
-        return NodeSpec(name, group, constructor, arguments, group in ("actor", "evaluator"), environment)
+        replaceable = group in ("actor", "evaluator")
+        return NodeSpec(
+            name, group, constructor, arguments, replaceable, _environment(group, plan), _needs(group, plan)
+        )
 
-    nodes = [
-        node("coordinator", Coordinator, plan, learner, replay, coordinator_takes_lock),
-        node("replay", ReplayNode, plan, coordinator),
-        node("learner", LearnerNode, config, plan, coordinator, replay),
-        *[node(f"actor_{i}", ActorNode, config, plan, i, coordinator, learner, replay) for i in range(plan.num_actors)],
-    ]
+    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards, coordinator_takes_lock)]
+    nodes += [node(each.name, ReplayNode, plan, i, coordinator) for i, each in enumerate(shards)]
+    nodes += [node(each.name, LearnerNode, config, plan, i, coordinator, shards) for i, each in enumerate(learners)]
+    if plan.inference_node:
+        nodes.append(node("inference", InferenceNode, config, plan, coordinator, learners[0]))
+    for i in range(plan.num_actors):
+        nodes.append(node(f"actor_{i}", ActorNode, config, plan, i, coordinator, policies, shards[i % len(shards)]))
     if config.eval_episodes:
-        nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learner))
-    return Graph("rltoolkit", tuple(nodes), config._limits(plan.num_slots + plan.num_envs))
+        nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learners[0]))
+    return Graph("rltoolkit", tuple(nodes), config._limits(plan.total_envs + plan.num_envs))
+
+
+def _handles(group: str, count: int) -> list[Handle]:
+    return [Handle(f"{group}_{index}" if index else group) for index in range(count)]
+
+
+def _environment(group: str, plan: Plan) -> dict[str, str]:
+    """Only the learner and the inference node take an accelerator, which they may have to share."""
+    if group not in ("learner", "inference"):
+        return {**_threads(1), "JAX_PLATFORMS": "cpu"}
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if plan.inference_node else {}
+    if plan.on_cluster:  # whose hosts' cores are not known here
+        return sharing
+    return _threads(max(2, usable_cores() - plan.num_actors)) | sharing
+
+
+def _needs(group: str, plan: Plan) -> Needs:
+    settings = plan.settings
+    if group == "replay" and not plan.table.is_queue:
+        reached = min(plan.table.capacity * plan.rules.members, settings.max_num_actor_steps)
+        return Needs(memory=replay_bytes(plan, reached // plan.replay_shards))
+    return {
+        "coordinator": Needs(beside_launcher=True),
+        "learner": Needs(cpus=1, accelerators=settings.accelerators_per_learner),
+        "inference": Needs(cpus=1),
+        "actor": Needs(cpus=settings.cpus_per_actor),
+    }.get(group, Needs())
 
 
 def _threads(count: int) -> dict[str, str]:

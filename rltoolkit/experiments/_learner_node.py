@@ -1,4 +1,4 @@
-"""The learner node: samples, updates, and publishes the policy."""
+"""The learner node: samples, updates, and publishes the policy of every player."""
 
 import functools
 import pickle
@@ -8,14 +8,17 @@ from typing import Any
 import jax
 import numpy as np
 
+from rltoolkit import _grpc
 from rltoolkit._errors import RunError
-from rltoolkit.agents import _jax
+from rltoolkit.agents import _devices, _jax
 from rltoolkit.agents._learner import Learned, Learner
 from rltoolkit.agents._model import Model
+from rltoolkit.agents._tunable import Tuned
 from rltoolkit.experiments import _replay_node
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._messages import LearnerCounts, LearnerReport, LearnerSnapshot, Turn
 from rltoolkit.experiments._plan import Plan, seeds
+from rltoolkit.experiments._population._selection import Copy
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.specs import Tree
 
@@ -23,7 +26,7 @@ MAX_SKIPPED_IN_A_ROW = 20
 
 
 class Published:
-    """One version of the policy. Within a process it is passed as it is. For others it is serialised once."""
+    """One version of a policy. Within a process it is passed as it is. For others it is serialised once."""
 
     def __init__(self, version: int, leaves: list[Any]) -> None:
         self.version, self.leaves = version, leaves
@@ -40,73 +43,107 @@ def _load(version: int, data: bytes) -> Published:
     return Published(version, jax.device_put(pickle.loads(data)))
 
 
-def fetch_policy(name: str, learner: Any, model: Model, version: int) -> tuple[int, Tree]:
-    """The newest policy, which must be at least the version that the coordinator announced."""
-    published = learner.policy()
-    if published.version < version:
-        raise RunError(
-            f"New parameters are not reaching {name}: the learner has made version {version}, but it served "
-            f"version {published.version}. The run stops rather than act on a stale policy."
-        )
-    return published.version, jax.tree.unflatten(jax.tree.structure(model.policy_shapes), published.leaves)
-
-
 class LearnerNode:
-    def __init__(self, config: ExperimentConfig, plan: Plan, coordinator: Any, replay: Any) -> None:
-        self._plan, self._coordinator = plan, coordinator
-        self._model = Model(config.agent, plan.spec, config.network_factory)
-        self._learner = Learner(self._model, plan.batch_size, *seeds(config.seed, "learner", 0, 1))
-        if saved := coordinator.restore_learner():
-            restored = _jax.from_named_arrays(_saved_part(self._learner.learned), saved.state)
-            self._learner.learned = Learned(restored["state"], restored["key"], *saved.counts)
-        self._publish()
-        self._replay = _replay_node.connect(plan, replay, "learner")
+    """Players share one compiled update. Several learner nodes hold the same state, and each gives part of a batch."""
+
+    def __init__(self, config: ExperimentConfig, plan: Plan, index: int, coordinator: Any, shards: list[Any]) -> None:
+        self._plan, self._index, self._coordinator = plan, index, coordinator
+        if plan.num_learners > 1:
+            self._meet_other_learners()
+        self._model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
+        player_seeds = seeds(config.seed, "learner", 0, plan.rules.players)
+        self._learner = Learner(self._model, plan.batch_size // plan.num_learners, player_seeds[0])
+        self._learned: dict[int, Learned] = {}
+        self._published: dict[int, Published] = {}
+        for player, seed in enumerate(player_seeds):
+            self._keep(player, self._restore(player, seed))
+        self._replays = [_replay_node.reader(plan, shards, member) for member in range(plan.rules.members)]
         self._turn: Turn | None = None
-        self._skipped_in_a_row = 0
-        coordinator.join("learner")
+        self._skipped_in_a_row = [0] * plan.rules.members
+        if index == 0:
+            coordinator.join("learner")
 
     def step(self) -> Status | Waiting:
-        turn = self._turn or self._coordinator.learner_turn(None)
+        turn = self._turn or self._coordinator.learner_turn(self._index, None)
         if not isinstance(turn, Turn):
             return turn
-        answer = self._coordinator.learner_turn(self._learn(turn))
+        answer = self._coordinator.learner_turn(self._index, self._learn(turn))
         self._turn = answer if isinstance(answer, Turn) else None
-        if self._skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
+        # While any member can learn, a selection will replace those that cannot.
+        if min(self._skipped_in_a_row) >= MAX_SKIPPED_IN_A_ROW:
             raise RunError(
-                f"{self._skipped_in_a_row} updates in a row had a loss or gradient that was not finite. None was "
+                f"{min(self._skipped_in_a_row)} updates in a row had a loss or gradient that was not finite. None was "
                 "applied, so the last checkpoint is good. Lower the learning rate, or scale rewards and observations."
             )
         return Status.WORKED
 
     def close(self) -> None:
-        self._replay.close()
+        for replay in self._replays:
+            replay.close()
 
-    def policy(self) -> Published:
-        return self._published
+    def policy(self, player: int) -> Published:
+        return self._published[player]
 
-    def snapshot(self) -> LearnerSnapshot:
-        learned = self._learner.learned
-        state, policy = _saved_part(learned), self._model.agent.policy(learned.state)
-        return LearnerSnapshot(_counts(learned), *jax.device_get([_jax.named_arrays(state), _jax.named_arrays(policy)]))
+    def snapshot(self, player: int) -> LearnerSnapshot:
+        learned = self._learned[player]
+        saved = self._learner.devices.local(_saved_part(learned))
+        parts = [_jax.named_arrays(saved), _jax.named_arrays(self._model.agent.policy(saved["state"]))]
+        return LearnerSnapshot(_counts(learned), *jax.device_get(parts))
+
+    def copy(self, order: Copy) -> int:
+        """Gives a player a donor's whole state, under its own next version, which it returns. Not during a turn."""
+        own = self._learned[order.player]
+        state = self._with_values(self._learned[order.donor].state, order.values)
+        self._keep(order.player, own._replace(state=state, version=own.version + 1, valid_from=own.version + 1))
+        return own.version + 1
+
+    def _meet_other_learners(self) -> None:
+        host, timeout, address = _grpc.own_address(), self._plan.settings.startup_timeout, None
+        if self._index == 0:
+            with _grpc.reserve_port() as holder:
+                address = f"{host}:{holder.getsockname()[1]}"
+        while not (first := self._coordinator.meet_learners(address)):
+            time.sleep(0.05)
+        _devices.join_processes(first, host, self._plan.num_learners, self._index, timeout)
+
+    def _restore(self, player: int, seed: int) -> Learned:
+        fresh = self._learner.initial(seed) if player else self._learner.learned
+        saved = self._coordinator.restore_learner(player)
+        if not isinstance(saved, LearnerSnapshot):
+            return fresh._replace(state=self._with_values(fresh.state, saved))
+        restored = self._learner.devices.replicate(_jax.from_named_arrays(_saved_part(fresh), dict(saved.state)))
+        return Learned(restored["state"], restored["key"], *saved.counts)
+
+    def _with_values(self, state: Tree, values: dict[str, float]) -> Tree:
+        if not isinstance(state, Tuned):
+            return state
+        chosen = jax.device_put({name: np.float32(values[name]) for name in state.hyperparameters})
+        return state._replace(hyperparameters=self._learner.devices.replicate(chosen))
 
     def _learn(self, turn: Turn) -> LearnerReport:
-        started = time.perf_counter()
-        sample = self._replay.sample(self._plan.learner_windows)
+        member, replay, started = turn.member, self._replays[turn.member], time.perf_counter()
+        sample = replay.sample(self._plan.learner_windows // self._plan.num_learners)
         sampled = time.perf_counter()
+        self._learner.learned = self._learned[member]
         outcome = self._learner.step(sample, turn.env_steps, turn.progress)
-        self._publish()
+        self._keep(member, self._learner.learned)
         learned = time.perf_counter()
         if len(outcome.keys):
-            self._replay.update_priorities(outcome.keys, outcome.priorities)
+            replay.update_priorities(outcome.keys, outcome.priorities)
         for applied in outcome.applied:
-            self._skipped_in_a_row = 0 if applied else self._skipped_in_a_row + 1
+            self._skipped_in_a_row[member] = 0 if applied else self._skipped_in_a_row[member] + 1
         seconds = {"learner": learned - sampled, "replay": sampled - started + time.perf_counter() - learned}
-        max_priority = float(outcome.priorities.max(initial=0))
-        return LearnerReport(_counts(self._learner.learned), outcome.metrics, outcome.lag, max_priority, seconds)
+        counts, max_priority = _counts(self._learned[member]), float(outcome.priorities.max(initial=0))
+        return LearnerReport(member, counts, outcome.metrics, outcome.lag, max_priority, seconds)
 
-    def _publish(self) -> None:
-        learned = self._learner.learned
-        self._published = Published(learned.version, jax.tree.leaves(self._model.agent.policy(learned.state)))
+    def _keep(self, player: int, learned: Learned) -> None:
+        self._learned[player] = learned
+        self._publish(player)
+
+    def _publish(self, player: int) -> None:
+        learned = self._learned[player]
+        policy = self._learner.devices.local(self._model.agent.policy(learned.state))
+        self._published[player] = Published(learned.version, jax.tree.leaves(policy))
 
 
 def _saved_part(learned: Learned) -> Tree:

@@ -1,40 +1,18 @@
 """The run's counts and statistics, and the records that are made from them."""
 
 import collections
-import dataclasses
 import statistics
 import time
 from typing import Any
 
 from rltoolkit.experiments import _files
-from rltoolkit.experiments._checkpoints import Checkpoint
-from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport
+from rltoolkit.experiments._counters import Counters
+from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport, PlayerNews, Turn
 from rltoolkit.experiments._plan import Plan
+from rltoolkit.experiments._population._rules import reward_weights
+from rltoolkit.experiments._population._selection import Decision
 from rltoolkit.monitoring import _timing
-
-
-@dataclasses.dataclass
-class Counters:
-    """What carries over to a resumed run. A checkpoint's manifest stores these by name."""
-
-    actor_steps: int = 0
-    episodes: int = 0
-    version: int = 0
-    learner_steps: int = 0
-    skipped_updates: int = 0
-    policy_lag_max: int = 0
-    max_priority: float = 1.0
-    seconds: float = 0.0  # of training, over all launches
-    debt: float = 0.0
-    evaluated_at: int = 0
-    metrics_bytes: int = 0
-    recent_returns: list[float] = dataclasses.field(default_factory=list)
-    incarnations: dict[str, int] = dataclasses.field(default_factory=dict)  # times that each node has started
-
-    @classmethod
-    def of(cls, checkpoint: Checkpoint | None) -> "Counters":
-        saved = checkpoint.counters if checkpoint else {}
-        return cls(**{field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved})
+from rltoolkit.monitoring._display import Progress, Ruling
 
 
 class Ledger:
@@ -46,7 +24,8 @@ class Ledger:
         self.evaluation: dict[str, Any] = {}
         self._eval_returns: list[float] = []
         self._batches, self._stale = 0, 0.0
-        self._plan = plan
+        self._plan, self._members = plan, counters.players[: plan.rules.members]
+        self._rulings: collections.deque[Ruling] = collections.deque(maxlen=20 * plan.rules.members)
         self._resumed_from, self._earlier_seconds = counters.actor_steps, counters.seconds
         self._started: float | None = None
         self._period = min(20_000, max(100, plan.settings.max_num_actor_steps // 200))
@@ -60,18 +39,24 @@ class Ledger:
     def add_acting(self, report: ActorReport) -> None:
         counters = self.counters
         counters.actor_steps += report.steps
-        counters.episodes += len(report.returns)
-        counters.recent_returns = (counters.recent_returns + report.returns)[-100:]
-        self._since_line["episode_return"] += report.returns
-        self._since_line["episode_length"] += report.lengths
+        counters.episodes += len(report.episodes)
+        returns = [episode.episode_return for episode in report.episodes]
+        counters.recent_returns = (counters.recent_returns + returns)[-100:]
+        self._since_line["episode_return"] += returns
+        self._since_line["episode_length"] += [episode.length for episode in report.episodes]
+        for episode in report.episodes:
+            for name, value in episode.scalars.items():
+                self._since_line[name].append(value)
+            if len(self._members) > 1:
+                self._since_line[f"member_{episode.player}/episode_return"].append(episode.episode_return)
         if not self._plan.table.is_queue:  # replay is meant to be old; what counts is how old it is on arrival
-            self._add_lag(counters.version - report.version)
+            self._add_lag(max(own.version - used for own, used in zip(self._members, report.versions, strict=True)))
         self._add_time("actor", report.seconds)
 
     def add_learning(self, report: LearnerReport) -> None:
-        counters = self.counters
-        counters.version, counters.learner_steps, counters.skipped_updates = report.counts
-        counters.max_priority = max(counters.max_priority, report.max_priority)
+        member = self._members[report.member]
+        member.version, member.learner_steps, member.skipped_updates = report.counts
+        member.max_priority = max(member.max_priority, report.max_priority)
         for name, value in report.metrics.items():
             self._since_line[f"learner/{name}"].append(value)
         if self._plan.table.is_queue:
@@ -88,8 +73,45 @@ class Ledger:
             "eval_length_mean": statistics.fmean(report.lengths),
             "eval_episodes": len(report.returns),
         }
-        self.counters.evaluated_at, self._eval_returns = report.turn.env_steps, report.returns
-        return {"actor_steps": report.turn.env_steps, "seconds": self.counters.seconds, **self.evaluation}
+        self.counters.evaluated_at, self._eval_returns = report.turn.actor_steps, report.returns
+        line = {"actor_steps": report.turn.actor_steps, "seconds": self.counters.seconds, **self.evaluation}
+        return line | ({"eval_member": report.turn.member} if len(self._members) > 1 else {})
+
+    def add_decisions(self, decisions: list[Decision]) -> None:
+        for each in decisions:
+            action = each.decision if each.donor is None else f"copied {each.donor}"
+            self._rulings.append(Ruling(each.period, each.member, each.score, action, each.hyperparameters))
+
+    def turn(self, budget: int = 0, member: int = 0) -> Turn:
+        steps, players = self.counters.actor_steps, self.counters.players
+        news = [PlayerNews(each.version, each.max_priority, reward_weights(each.values)) for each in players]
+        progress = min(1.0, steps / self._plan.settings.max_num_actor_steps)
+        return Turn(steps, progress, news, len(self._members), budget, member)
+
+    def progress(self, replay_size: int, phase: str, notices: tuple[str, ...]) -> Progress:
+        return Progress(
+            steps=self.counters.actor_steps,
+            total_steps=self._plan.settings.max_num_actor_steps,
+            episode_return=self.recent_return,
+            eval_return=self.evaluation.get("eval_return_mean"),
+            replay_fill=None if self._plan.table.is_queue else replay_size / self._plan.table.capacity,
+            policy_lag=self.policy_lag,
+            phase=phase,
+            notices=notices,
+            rulings=tuple(self._rulings),
+        )
+
+    def warnings(self) -> list[str]:
+        """What makes a finished run worth less than it seems."""
+        found = []
+        if self.stale_fraction > 0.1:
+            found.append(f"{self.stale_fraction:.0%} of the steps were too stale to learn from. Raise max_lag.")
+        if not all(member.learner_steps for member in self._members):
+            whose = "the first update" if len(self._members) == 1 else "every member had made an update"
+            found.append(f"The run ended before {whose}. Raise num_steps, or lower min_replay_size.")
+        if len(self._members) > 1 and not any(member.standing for member in self._members):
+            found.append("No member has a result to be ranked by, so member 0 stands for the run. Raise num_steps.")
+        return found
 
     def take_line(self, replay_size: int, final: bool = False) -> dict[str, Any] | None:
         """The means since the last line, if another line is due."""
@@ -100,7 +122,7 @@ class Ledger:
         seconds = counters.seconds - self._line_seconds
         line = {
             "actor_steps": counters.actor_steps,
-            "learner_steps": counters.learner_steps,
+            "learner_steps": self.learner_steps,
             "episodes": counters.episodes,
             "seconds": counters.seconds,
             "replay_size": replay_size,
@@ -111,6 +133,10 @@ class Ledger:
         self._line_steps, self._line_seconds = counters.actor_steps, counters.seconds
         self._since_line.clear()
         return line
+
+    @property
+    def learner_steps(self) -> int:
+        return sum(member.learner_steps for member in self._members)
 
     @property
     def recent_return(self) -> float | None:
@@ -125,22 +151,23 @@ class Ledger:
     def summary(self, status: str, error: str | None) -> dict[str, Any]:
         counters, plan = self.counters, self._plan
         seconds = counters.seconds - self._earlier_seconds
+        final_evaluation = {**self.evaluation, "eval_returns": self._eval_returns}
         shares = _timing.shares(self._spent, {"actor": plan.num_actors, "learner": 1}, seconds)
         return {
             "format_version": _files.FORMAT_VERSION,
             "status": status,
             "error": error,
             "actor_steps": counters.actor_steps,
-            "learner_steps": counters.learner_steps,
-            "skipped_updates": counters.skipped_updates,
+            "learner_steps": self.learner_steps,
+            "skipped_updates": sum(member.skipped_updates for member in self._members),
             "episodes": counters.episodes,
             "seconds": counters.seconds,
             "steps_per_second": (counters.actor_steps - self._resumed_from) / seconds if seconds else 0.0,
             "train_return_mean": self.recent_return,
             "eval_return_mean": None,
-            **(
-                {**self.evaluation, "eval_returns": self._eval_returns} if status == "finished" else {}
-            ),  # only then is it the final policy's
+            **(final_evaluation if status == "finished" else {}),
+            "population": plan.rules.members,
+            "best_member": counters.best_member,
             "policy_lag_max": counters.policy_lag_max,
             "stale_fraction": self.stale_fraction,
             "actor_restarts": 0,  # a supervisor fills in these two

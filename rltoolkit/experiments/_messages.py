@@ -5,22 +5,44 @@ from typing import NamedTuple
 from rltoolkit.experiments._checkpoints import Arrays
 
 
+class PlayerNews(NamedTuple):
+    version: int  # the newest policy
+    max_priority: float
+    reward_weights: dict[str, float]
+
+
 class Turn(NamedTuple):
     """Leave to work, with where the run stands."""
 
-    env_steps: int
+    actor_steps: int
     progress: float
-    version: int  # the newest policy
-    max_priority: float
+    players: list[PlayerNews]
+    members: int
     budget: int = 0  # for an actor: the most env steps to take
+    member: int = 0  # for a learner or the evaluator: whose turn it is
+
+    @property
+    def env_steps(self) -> int:
+        """One member's share of the steps, which its schedules follow."""
+        return self.actor_steps // self.members
+
+
+class Outcome(NamedTuple):
+    """A training episode."""
+
+    player: int
+    version: int  # at its start
+    episode_return: float
+    length: int
+    scalars: dict[str, float]
 
 
 class ActorReport(NamedTuple):
     steps: int
-    inserted: int
-    version: int  # that it acted with
-    returns: list[float]
-    lengths: list[int]
+    inserted: list[int]  # for each member
+    versions: list[int]  # that each member acted with
+    episodes: list[Outcome]  # of members
+    games: list[list[Outcome]]  # every seat's, where players meet
     seconds: dict[str, float]
 
 
@@ -31,6 +53,7 @@ class LearnerCounts(NamedTuple):
 
 
 class LearnerReport(NamedTuple):
+    member: int
     counts: LearnerCounts
     metrics: dict[str, float]
     lag: int
@@ -39,6 +62,8 @@ class LearnerReport(NamedTuple):
 
 
 class LearnerSnapshot(NamedTuple):
+    """Of one player."""
+
     counts: LearnerCounts
     state: Arrays
     policy: Arrays

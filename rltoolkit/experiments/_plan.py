@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from rltoolkit.experiments._config import Settings
+from rltoolkit.experiments._population._rules import Rules
 from rltoolkit.replay import Queue, Table
 from rltoolkit.replay._pacing import Pacing
 from rltoolkit.replay._rows import Schema
@@ -31,21 +32,37 @@ class Plan:
     replay: str
     num_actors: int
     num_envs: int  # in each actor
+    seats: int  # slots in each env
+    rules: Rules
     spec: EnvironmentSpec
     table: Table
     schema: Schema
     record: dict[str, Any]  # the contents of config.json
+    replay_shards: int = 1
+    num_learners: int = 1
+    inference_node: bool = False
+    on_cluster: bool = False
     notices: tuple[str, ...] = ()
 
     @property
     def title(self) -> str:
         task = f"{self.record['agent_name'].removeprefix('custom:')} on {self.record['env_name'] or 'your env'}"
         nodes = "one process" if self.launcher == LOCAL else f"{self.launcher}, actors {self.num_actors}"
-        return f"{task} ({nodes}, envs {self.num_slots}, {self.replay} replay) in {self.workdir}"
+        nodes += f", members {self.rules.members}" * (self.rules.members > 1)
+        return f"{task} ({nodes}, envs {self.total_envs}, {self.replay} replay) in {self.workdir}"
+
+    @property
+    def total_envs(self) -> int:
+        return self.num_actors * self.num_envs
+
+    def lanes(self, player: int = 0) -> int:
+        """The size of the batch that a player acts on, in each actor."""
+        return self.rules.lanes(player, self.num_envs, self.seats)
 
     @property
     def num_slots(self) -> int:
-        return self.num_actors * self.num_envs
+        """A member's lanes in all actors."""
+        return self.num_actors * self.lanes()
 
     @property
     def batch_size(self) -> int:
@@ -60,15 +77,17 @@ class Plan:
     def turn_steps(self) -> int:
         """Env steps that an actor takes between reports: enough for a learner step, and to dwarf the report."""
         if self.table.is_queue:
-            return self.num_envs * self.table.windows.length
+            return self.num_envs * self.seats * self.table.windows.length
         for_learner = self.learner_windows / self.table.samples_per_insert * self.table.windows.stride
-        least = 64 if self.launcher == LOCAL else max(256, 8 * self.num_envs)
-        return max(least, self.num_envs, min(1024, math.ceil(for_learner)))
+        least = 64 if self.launcher == LOCAL else max(256, 8 * self.lanes())
+        return self.rules.members * max(least, self.lanes(), min(1024, math.ceil(for_learner)))
 
     @property
     def turn_windows(self) -> int:
-        """About how many windows a turn makes."""
-        return math.ceil(self.turn_steps / self.table.windows.stride)
+        """About how many windows a turn makes for each member."""
+        if self.table.is_queue:
+            return self.lanes()
+        return math.ceil(self.turn_steps / self.table.windows.stride / self.rules.members)
 
     @property
     def saves_replay(self) -> bool:

@@ -15,6 +15,7 @@ from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._model import Model, NetworkFactory
 from rltoolkit.environments import _masks
 from rltoolkit.experiments import _checkpoints, _record, _run_folder
+from rltoolkit.experiments._population._rules import REWARD
 from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
 
 
@@ -57,6 +58,7 @@ def load_policy(
     workdir: str | os.PathLike[str],
     *,
     checkpoint: Literal["last", "best"] = "last",
+    member: int | None = None,
     agent: Agent | None = None,
     network_factory: NetworkFactory | None = None,
     seed: int = 0,
@@ -66,6 +68,7 @@ def load_policy(
     Args:
         workdir: The run folder.
         checkpoint: The latest policy, or the one that scored highest in an evaluation.
+        member: Of a population, counting from 0. None: the one that ranked first.
         agent: The run's agent, if it is not a built-in one.
         network_factory: The run's network factory, if it had one.
         seed: For a policy that acts at random in evaluation.
@@ -84,8 +87,17 @@ def load_policy(
             f"The run in {folder} has networks of its own, and a run folder holds no code. "
             "Pass the same function: load_policy(workdir, network_factory=...)."
         )
-    model = Model(agent or _rebuild_agent(record), _record.environment_spec(record), network_factory)
-    arrays = saved.read("policy")
+    members = record.get("population", 1)
+    if member is not None and (member not in range(members) or (checkpoint == "best" and members > 1)):
+        raise InputError(
+            f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
+            "and only the last checkpoint holds them all."
+        )
+    tuned = [name for name in record.get("tuned", ()) if not name.startswith(REWARD)]
+    model = Model(agent or _rebuild_agent(record), _record.environment_spec(record), network_factory, tuned)
+    arrays = saved.read(
+        _checkpoints.part_of(saved.counters.get("best_member", 0) if member is None else member, "policy")
+    )
     saved_shapes, shapes = [
         {name: list(a.shape) for name, a in each.items()} for each in (arrays, _jax.named_arrays(model.policy_shapes))
     ]
@@ -93,7 +105,7 @@ def load_policy(
         raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
     steps = saved.counters["actor_steps"]
     parameters = _jax.from_named_arrays(model.policy_shapes, arrays)
-    return Policy(model, parameters, steps, min(1.0, steps / record["max_num_actor_steps"]), seed)
+    return Policy(model, parameters, steps // members, min(1.0, steps / record["max_num_actor_steps"]), seed)
 
 
 def _rebuild_agent(record: dict[str, Any]) -> Agent:

@@ -15,22 +15,26 @@ from rltoolkit.environments import _factory
 from rltoolkit.experiments import _checkpoints, _record, _resources, _run_folder
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._plan import LOCAL, Plan, seeds
+from rltoolkit.experiments._population import _rules
 from rltoolkit.launch._watchdog import Watchdog
-from rltoolkit.replay import Queue, Unrolls
+from rltoolkit.monitoring import _loggers
+from rltoolkit.replay import Prioritized, Queue, Unrolls
 from rltoolkit.specs import EnvironmentSpec
 
 
-def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1) -> Plan:
+def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_cluster: bool = False) -> Plan:
     """Touches no file."""
     if not isinstance(config, ExperimentConfig):
         raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
     if type(num_actors) is not int or num_actors < 1:
         raise InputError(f"num_actors must be a whole number of at least 1, but it is {num_actors!r}.")
     replay = _choose_replay(config, launcher)
+    _loggers.check(config.loggers)
     with Watchdog(config._limits(num_envs=3)) as watchdog:
         watchdog.starting("The first env")
-        spec, num_envs, footprint = _probe(config, num_actors)
-    model = Model(config.agent, spec, config.network_factory)
+        spec, num_envs, seats, footprint = _probe(config, num_actors)
+    rules, distributed = _rules.read(config, config.agent, seats), launcher != LOCAL
+    model = Model(config.agent, spec, config.network_factory, rules.tuned)
     plan = Plan(
         settings=config._settings(),
         workdir=_workdir(config),
@@ -38,12 +42,19 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1) -> P
         replay=replay,
         num_actors=num_actors,
         num_envs=num_envs,
+        seats=seats,
+        rules=rules,
         spec=spec,
         table=model.table,
         schema=model.row_format.schema,
-        record=_record.describe(config, model),
+        record=_record.describe(config, model, rules),
+        replay_shards=config.replay_shards if distributed else 1,
+        num_learners=config.num_learners if distributed else 1,
+        inference_node=config.inference_node and distributed,
+        on_cluster=on_cluster,
     )
     _check_sizes(plan)
+    _check_nodes(plan)
     _resources.check(plan, footprint)
     return plan
 
@@ -79,23 +90,23 @@ def _choose_replay(config: ExperimentConfig, launcher: str) -> str:
     return config.replay or ("reverb" if installed and launcher != LOCAL else "embedded")
 
 
-def _probe(config: ExperimentConfig, num_actors: int) -> tuple[EnvironmentSpec, int, _resources.Footprint]:
-    """The envs' spec, their number in each actor, and what each costs."""
+def _probe(config: ExperimentConfig, num_actors: int) -> tuple[EnvironmentSpec, int, int, _resources.Footprint]:
+    """The envs' spec, their number in each actor, the seats of each, and what each costs."""
     factory, before = config.environment_factory, _resources.current_footprint()
     unused_index = (num_actors + 1) * (config.num_envs or 1)
     with _factory.probe(factory, seeds(config.seed, "probe", 0, 2), unused_index, config.env_start_interval) as env:
-        spec, size = env.spec, env.num_envs
+        spec, size, seats = env.spec, env.num_envs // env.seats, env.seats
         costs = zip(before, _resources.current_footprint(), strict=True)
         footprint = _resources.Footprint(*[max(0, math.ceil((new - old) / (2 * size))) for old, new in costs])
     time.sleep(config.env_start_interval)
     if _factory.declares(factory, "num_envs") or size == 1:
-        return spec, config.num_envs or size, footprint
+        return spec, config.num_envs or size, seats, footprint
     if config.num_envs not in (None, size):
         raise InputError(
             f"num_envs is {config.num_envs}, but the factory makes a vector env of {size}. "
             "Leave num_envs unset, or let the factory take a `num_envs` parameter."
         )
-    return spec, size, footprint
+    return spec, size, seats, footprint
 
 
 def _check_sizes(plan: Plan) -> None:
@@ -104,14 +115,33 @@ def _check_sizes(plan: Plan) -> None:
         if not isinstance(table.windows, Unrolls):
             raise InputError("An agent that learns from a Queue must cut its windows as Unrolls.")
         # What one batch leaves of an actor's unrolls waits for later batches.
-        lag = math.ceil(plan.num_envs / plan.batch_size) if plan.batch_size % plan.num_envs else 0
+        lag = math.ceil(plan.lanes() / plan.batch_size) if plan.batch_size % plan.lanes() else 0
         if lag > table.sampler.max_lag:
             raise InputError(
-                f"With batches of {plan.batch_size} unrolls from actors of {plan.num_envs} envs, steps would be up to "
-                f"{lag} updates old, and max_lag is {table.sampler.max_lag}. Make batch_size a multiple of num_envs."
+                f"With batches of {plan.batch_size} unrolls from actors of {plan.lanes()} envs, steps would be up to "
+                f"{lag} updates old, and max_lag is {table.sampler.max_lag}. "
+                f"Make batch_size a multiple of {plan.lanes()}."
             )
     elif plan.batch_size > table.capacity:
         raise InputError(
             f"A batch of {plan.batch_size:,} is larger than replay, which holds {table.capacity:,}. "
             "Lower batch_size or raise max_replay_size."
         )
+
+
+def _check_nodes(plan: Plan) -> None:
+    table = plan.table
+    if plan.replay_shards > 1 and table.is_queue:
+        raise InputError("An on-policy agent's queue holds a few batches in order, so leave replay_shards at 1.")
+    if plan.replay_shards > plan.num_actors:
+        raise InputError(
+            f"Each actor writes to one shard, so {plan.replay_shards} replay_shards need at least as many actors, "
+            f"but num_actors is {plan.num_actors}."
+        )
+    if plan.batch_size % plan.num_learners:
+        raise InputError(
+            f"A batch of {plan.batch_size} does not divide among {plan.num_learners} learners. "
+            "Make batch_size a multiple of num_learners."
+        )
+    if plan.inference_node and isinstance(table.sampler, Prioritized) and table.sampler.from_actor:
+        raise InputError("Actors that compute priorities need the model, so leave inference_node off.")

@@ -15,10 +15,11 @@ from rltoolkit.agents._model import Model
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._files import FORMAT_VERSION
+from rltoolkit.experiments._population._rules import Rules
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
 
-def describe(config: ExperimentConfig, model: Model) -> dict[str, Any]:
+def describe(config: ExperimentConfig, model: Model, rules: Rules) -> dict[str, Any]:
     """Plain JSON. Factories are code, so only their presence is recorded."""
     agent: Any = config.agent
     factory, spec, schema = config.environment_factory, model.env_spec, model.row_format.schema
@@ -30,6 +31,7 @@ def describe(config: ExperimentConfig, model: Model) -> dict[str, Any]:
         "env_name": factory.name if isinstance(factory, NamedEnvironment) else None,
         "custom_networks": config.network_factory is not None,
         **dataclasses.asdict(config._settings()),
+        "tuned": {name: rules.values[name] for name in rules.ranges},  # with member 0's first values
         "spec": {
             "observations": _encode(spec.observations),
             "actions": _encode(spec.actions),
@@ -54,6 +56,8 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> 
     fixed = [name for name, about in described_fields(agent).items() if about.fixed]
     changes = differences(old["agent"], new["agent"], "agent.")
     blocking = [line for key in ("agent_name", "seed") for line in differences(old[key], new[key], key)]
+    for key, default in (("population", 1), ("opponents", "self"), ("objective", None), ("tuned", {})):
+        blocking += differences(old.get(key, default), new[key], f"{key}.")
     if old["env_name"] and new["env_name"]:
         blocking += differences(old["env_name"], new["env_name"], "env_name")
     if not blocking:

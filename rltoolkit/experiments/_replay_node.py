@@ -2,6 +2,8 @@
 
 import concurrent.futures
 import dataclasses
+import functools
+import math
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -14,63 +16,72 @@ from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.launch._janitor import SCRATCH
 from rltoolkit.replay import EmbeddedReplay, Table
 from rltoolkit.replay._rows import Chunk, Sample, Writer
+from rltoolkit.replay._shards import Shards
 
 
 class ReplayNode:
-    """Holds a Reverb server, which its clients reach directly, or an embedded table, which it serves itself."""
+    """One shard of each member's table: Reverb servers, which clients reach directly, or embedded tables."""
 
-    def __init__(self, plan: Plan, coordinator: Any) -> None:
-        self._server: Any = None
-        self._table: Any
+    def __init__(self, plan: Plan, shard: int, coordinator: Any) -> None:
+        members = plan.rules.members
+        self._servers: list[Any] = []
+        self._tables: list[Any]
         if plan.replay == "reverb":
             from rltoolkit.replay._reverb_server import ReverbServer
 
-            self._server = ReverbServer(_table(plan), plan.schema, os.environ.get(SCRATCH))
-            self._table = self._server.connect(plan.settings.stall_timeout)
+            self._servers = [ReverbServer(_table(plan), plan.schema, os.environ.get(SCRATCH)) for _ in range(members)]
+            self._tables = [server.connect(plan.settings.stall_timeout) for server in self._servers]
         else:
-            (seed,) = seeds(plan.settings.seed, "replay", coordinator.join("replay_table"), 1)
-            self._table = EmbeddedReplay(_table(plan), plan.schema, seed)
-        self._writers: dict[str, Writer] = {}
+            name = f"replay_{shard}" if shard else "replay"
+            table_seeds = seeds(plan.settings.seed, name, coordinator.join(f"{name}_table"), members)
+            self._tables = [EmbeddedReplay(_table(plan), plan.schema, seed) for seed in table_seeds]
+        self._writers: dict[tuple[int, str], Writer] = {}
         self._export: Iterator[Chunk] = iter(())
         self._next_chunk: concurrent.futures.Future[Any] = concurrent.futures.Future()
 
-        index, restorer = 0, self._table.writer()
-        while (chunk := coordinator.restore_replay(index)) is not None:
-            restorer.write(chunk)
-            index += 1
-        coordinator.replay_is_ready(self._table.size())
+        for member, table in enumerate(self._tables):
+            index, restorer = 0, table.writer()
+            while (chunk := coordinator.restore_replay(member, index, shard)) is not None:
+                if len(chunk.windows):
+                    restorer.write(chunk)
+                index += 1
+        coordinator.replay_is_ready(shard, [table.size() for table in self._tables])
 
     def step(self) -> Waiting:
         return Waiting("requests", pause=0.2)
 
     def close(self) -> None:
-        if self._server:
-            self._table.close()
-            self._server.close()
+        for table, server in zip(self._tables, self._servers, strict=False):
+            table.close()
+            server.close()
 
-    def address(self) -> str | None:
-        return self._server.address if self._server else None
+    def address(self, member: int) -> str | None:
+        return self._servers[member].address if self._servers else None
 
-    def open_writer(self, name: str) -> None:
+    def open_writer(self, member: int, name: str) -> None:
         """A restarted actor numbers its rows afresh, so it must not inherit the old writer's memory of them."""
-        previous, self._writers[name] = self._writers.get(name), self._table.writer()
+        previous, self._writers[member, name] = self._writers.get((member, name)), self._tables[member].writer()
         if previous:
             previous.close()
 
-    def write(self, name: str, chunk: Chunk) -> int:
-        return self._writers[name].write(chunk)
+    def write(self, member: int, name: str, chunk: Chunk) -> int:
+        return self._writers[member, name].write(chunk)
 
-    def sample(self, count: int) -> Sample:
-        return self._table.sample(count)
+    def size(self, member: int) -> int:
+        return self._tables[member].size()
 
-    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._table.update_priorities(keys, priorities)
+    def sample(self, member: int, count: int) -> Sample:
+        return self._tables[member].sample(count)
+
+    def update_priorities(self, member: int, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._tables[member].update_priorities(keys, priorities)
 
     def clear(self) -> None:
-        self._table.clear()
+        for table in self._tables:
+            table.clear()
 
-    def start_export(self) -> None:
-        self._export = (self._server or self._table).export()
+    def start_export(self, member: int) -> None:
+        self._export = (self._servers or self._tables)[member].export()
         self._prepare_chunk()
 
     def next_export(self) -> Chunk | Status:
@@ -87,34 +98,42 @@ class ReplayNode:
         self._next_chunk = _background.start("export", lambda: next(self._export, Status.DONE))
 
 
-def connect(plan: Plan, node: Any, name: str) -> Any:
-    """The node's table, with `writer`, `sample`, `update_priorities` and `close`."""
-    address = node.address()
+def reader(plan: Plan, shards: list[Any], member: int) -> Any:
+    """A member's whole table, for the learner."""
+    tables = [connect(plan, shard, member, "learner") for shard in shards]
+    return tables[0] if len(tables) == 1 else Shards(tables)
+
+
+def connect(plan: Plan, node: Any, member: int, name: str) -> Any:
+    """One node's part of a member's table, with `writer`, `size`, `sample`, `update_priorities` and `close`."""
+    address = node.address(member)
     if address is None:
-        return _ThroughNode(node, name)
+        return _ThroughNode(node, member, name)
     from rltoolkit.replay._reverb_client import ReverbReplay
 
-    return ReverbReplay(address, _table(plan), plan.schema, plan.settings.stall_timeout + 5, plan.num_envs)
+    return ReverbReplay(address, _table(plan), plan.schema, plan.settings.stall_timeout + 5, plan.lanes())
 
 
 def _table(plan: Plan) -> Table:
     if plan.table.is_queue:  # room for all that pacing lets in
         capacity = int(plan.pacing().slack) + plan.turn_windows * (plan.num_actors + plan.settings.max_restarts + 1)
         return dataclasses.replace(plan.table, capacity=max(capacity, plan.table.capacity))
-    return plan.table
+    capacity = math.ceil(plan.table.capacity / plan.replay_shards)
+    return dataclasses.replace(plan.table, capacity=capacity, min_size=min(capacity, plan.table.min_size))
 
 
 class _ThroughNode:
-    def __init__(self, node: Any, name: str) -> None:
-        self._node, self._name = node, name
-        self.sample, self.update_priorities = node.sample, node.update_priorities
+    def __init__(self, node: Any, member: int, name: str) -> None:
+        self._node, self._member, self._name = node, member, name
+        self.size, self.sample = functools.partial(node.size, member), functools.partial(node.sample, member)
+        self.update_priorities = functools.partial(node.update_priorities, member)
 
     def writer(self) -> "_ThroughNode":
-        self._node.open_writer(self._name)
+        self._node.open_writer(self._member, self._name)
         return self
 
     def write(self, chunk: Chunk) -> int:
-        return self._node.write(self._name, chunk)
+        return self._node.write(self._member, self._name, chunk)
 
     def close(self) -> None:
         """The table stays with its node."""

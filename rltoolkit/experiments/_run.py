@@ -9,8 +9,9 @@ from typing import Any, Literal
 from rltoolkit._errors import InputError, RunError, suggest
 from rltoolkit.experiments import _checkpoints, _files, _preflight, _run_folder
 from rltoolkit.experiments._config import ExperimentConfig
+from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._graph import make_graph
-from rltoolkit.experiments._ledger import Counters, Ledger
+from rltoolkit.experiments._ledger import Ledger
 from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.experiments._run_folder import Result
 from rltoolkit.launch import _janitor, _local, _output, _portable, _processes, _ray_session, _signals, _supervisor
@@ -196,7 +197,7 @@ def _amend_summary(plan: Plan, ending: _supervisor.Ending, started_from: int) ->
 
 
 def _saved_counters(plan: Plan) -> Counters:
-    return Counters.of(_checkpoints.newest(plan.workdir, lambda warning: None, only="policy"))
+    return Counters.of(_checkpoints.newest(plan.workdir, lambda warning: None, only="policy"), plan.rules.players)
 
 
 def _check_choice(name: str, value: str, known: list[str]) -> None:

@@ -13,9 +13,11 @@ from typing import Any
 
 from rltoolkit._errors import InputError
 from rltoolkit.experiments import _checkpoints, _files
+from rltoolkit.monitoring import _loggers
 
 CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
-_OUR_LOGS = re.compile(r"(coordinator|replay|learner|evaluator|actor|native)(_\d+)?\.log")
+POPULATION = "population.jsonl"
+_OUR_LOGS = re.compile(r"(coordinator|replay|learner|evaluator|inference|actor|native)(_\d+)?\.log")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,7 +66,7 @@ def holds_run(workdir: pathlib.Path) -> bool:
     """Refuses a folder in which something else has taken the names that a run uses."""
     if (workdir / CONFIG).exists():
         return True
-    taken = [name for name in (METRICS, SUMMARY) if (workdir / name).exists()]
+    taken = [name for name in (METRICS, SUMMARY, POPULATION, *_loggers.OUTPUTS) if (workdir / name).exists()]
     if taken or _checkpoints.folders(workdir):
         raise InputError(f"{workdir} holds {(taken or ['checkpoints'])[0]} but no {CONFIG}. Choose another workdir.")
     return False
@@ -104,5 +106,9 @@ def erase(workdir: pathlib.Path) -> None:
     for folder in _checkpoints.folders(workdir) + _checkpoints.folders(workdir, _checkpoints.BEST):
         shutil.rmtree(folder)
     logs = [path for path in (workdir / LOGS).glob("*") if _OUR_LOGS.fullmatch(path.name)]
-    for path in [*logs, workdir / METRICS, workdir / SUMMARY, workdir / CONFIG]:
-        path.unlink(missing_ok=True)
+    outputs = [workdir / name for name in (*_loggers.OUTPUTS, POPULATION, METRICS, SUMMARY, CONFIG)]
+    for path in [*logs, *outputs]:
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)

@@ -1,8 +1,8 @@
 """What runs inside a Slurm job: Ray on every host, the command on the first, and a requeue if it is interrupted.
 
-    python -m rltoolkit.launch._slurm cluster COMMAND...   the batch step of a job on Ray
-    python -m rltoolkit.launch._slurm alone COMMAND...     the batch step of a job that needs no Ray
-    python -m rltoolkit.launch._slurm host HEAD NAME PID   one task of the step that `cluster` starts
+python -m rltoolkit.launch._slurm cluster COMMAND...   the batch step of a job on Ray
+python -m rltoolkit.launch._slurm alone COMMAND...     the batch step of a job that needs no Ray
+python -m rltoolkit.launch._slurm host HEAD NAME PID   one task of the step that `cluster` starts
 """
 
 import contextlib
@@ -38,7 +38,9 @@ def _run(command: list[str], on_ray: bool) -> int:
         if not signals:
             children.append(subprocess.Popen(command))
         code = children[0].wait() if children else -signal.SIGTERM
-    job = os.environ["SLURM_JOB_ID"]
+    # One task's own id is also that of its whole array.
+    in_array = "SLURM_ARRAY_TASK_ID" in os.environ
+    job = ("{SLURM_ARRAY_JOB_ID}_{SLURM_ARRAY_TASK_ID}" if in_array else "{SLURM_JOB_ID}").format_map(os.environ)
     # In any other state, Slurm is already requeueing the job, or the user has cancelled it.
     if signals and code in (-signal.SIGTERM, 128 + signal.SIGTERM) and _show("job", job, "JobState") == "RUNNING":
         print(f"Requeueing job {job}.", flush=True)
@@ -101,9 +103,7 @@ def _scontrol(*what: str) -> str:
 
 
 def _show(kind: str, name: str, field: str) -> str:
-    """Asked for the id of a job array, Slurm lists all its tasks, so only the record with that name counts."""
-    records = [r for r in _scontrol(kind, name).split("\n\n") if re.match(rf"\w+={re.escape(name)}\s", r)]
-    found = re.search(rf"\b{field}=(\S+)", "".join(records))
+    found = re.search(rf"\b{field}=(\S+)", _scontrol(kind, name))
     return found[1] if found else ""
 
 

@@ -12,6 +12,21 @@ from typing import Any, NamedTuple, TextIO
 _LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
 
 
+class Ruling(NamedTuple):
+    """What a population's selection did with one member."""
+
+    period: int
+    member: int
+    score: float | None
+    action: str
+    hyperparameters: Mapping[str, float]
+
+    def cells(self) -> dict[str, str]:
+        score = "-" if self.score is None else f"{self.score:.4g}"
+        values = {name: f"{value:.3g}" for name, value in self.hyperparameters.items()}
+        return {"member": str(self.member), "score": score, "decision": self.action, **values}
+
+
 class Progress(NamedTuple):
     steps: int
     total_steps: int
@@ -21,6 +36,7 @@ class Progress(NamedTuple):
     policy_lag: int
     phase: str
     notices: tuple[str, ...]  # all so far
+    rulings: tuple[Ruling, ...] = ()  # of the latest periods
 
 
 class Display:
@@ -31,7 +47,7 @@ class Display:
         self._history: collections.deque[tuple[float, int]] = collections.deque()
         self._asked_at, self._printed_at = 0.0, time.monotonic()
         self._notices: tuple[str, ...] = ()
-        self._source: Any = None
+        self._period = -1  # the last one printed
         self._live: Any = None
         self._print(title)
         if not quiet and sys.stdout.isatty():
@@ -52,6 +68,8 @@ class Display:
             self.notice(notice)
         self._notices = progress.notices
         figures = self._figures(progress, now)
+        if not self._live:
+            self._print_rulings(progress.rulings)
         if self._live:
             with contextlib.suppress(OSError):
                 self._live.update(_panel(progress, figures), refresh=True)
@@ -76,7 +94,10 @@ class Display:
             self._print(f"  bottleneck: {summary['bottleneck']}")
         if summary["eval_return_mean"] is not None:
             mean, spread = summary["eval_return_mean"], summary["eval_return_std"]
-            self._print(f"Final policy: return {mean:.1f} ± {spread:.1f} over {summary['eval_episodes']} episodes.")
+            whose = f" (member {summary['best_member']})" * (summary["population"] > 1)
+            self._print(
+                f"Final policy{whose}: return {mean:.1f} ± {spread:.1f} over {summary['eval_episodes']} episodes."
+            )
         if summary["status"] == "interrupted":
             self._print("To resume, run the same command, without --overwrite.")
 
@@ -89,6 +110,13 @@ class Display:
     def _print(self, text: str) -> None:
         if not self._quiet:
             _write(sys.stdout, text)
+
+    def _print_rulings(self, rulings: tuple[Ruling, ...]) -> None:
+        for ruling in rulings:
+            if ruling.period > self._period:
+                cells = [f"{name} {value}" for name, value in ruling.cells().items()]
+                self._print("  ".join([f"period {ruling.period}", *cells]))
+        self._period = rulings[-1].period if rulings else -1
 
     def _figures(self, progress: Progress, now: float) -> dict[str, str]:
         history = self._history
@@ -131,4 +159,10 @@ def _panel(progress: Progress, figures: dict[str, str]) -> Any:
     bar.add_row(progress.phase, ProgressBar(progress.total_steps, progress.steps, width=40), count)
     table = Table(*figures, box=None, header_style="dim", padding=(0, 3, 0, 0))
     table.add_row(*figures.values(), style="bold")
-    return Group(bar, table)
+    latest = [ruling.cells() for ruling in progress.rulings if ruling.period == progress.rulings[-1].period]
+    if not latest:
+        return Group(bar, table)
+    members = Table(*latest[0], box=None, header_style="dim", padding=(0, 2, 0, 0))
+    for cells in latest:
+        members.add_row(*cells.values())
+    return Group(bar, table, "", members)

@@ -147,7 +147,7 @@ def test_hundreds_of_simulators_get_their_own_index_and_seed_and_start_apart(tmp
 
 @pytest.mark.parametrize(("batch_size", "max_lag"), [(20, 0), (4, 2)])
 def test_a_batch_size_that_would_make_steps_stale_is_refused(tmp_path, batch_size, max_lag):
-    with pytest.raises(InputError, match="Make batch_size a multiple of num_envs"):
+    with pytest.raises(InputError, match="Make batch_size a multiple of 16"):
         experiments.run_experiment(
             toy.config(tmp_path, agent=ppo.PPO(batch_size=batch_size, max_lag=max_lag), num_envs=16)
         )

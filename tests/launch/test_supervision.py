@@ -168,9 +168,9 @@ def test_start_up_has_a_deadline(tmp_path):
 
 def test_the_run_fails_if_parameters_stop_reaching_the_actors(tmp_path, monkeypatch):
     class Forgetful(_learner_node.LearnerNode):
-        def _publish(self):
+        def _publish(self, player):
             if self._learner.learned.version < 3:
-                super()._publish()
+                super()._publish(player)
 
     monkeypatch.setattr(_graph, "LearnerNode", Forgetful)
     with pytest.raises(RunError, match=r"New parameters are not reaching actor_0.*served version 2"):
@@ -179,9 +179,9 @@ def test_the_run_fails_if_parameters_stop_reaching_the_actors(tmp_path, monkeypa
 
 def test_a_parameter_server_that_stops_answering_is_named_with_the_call(tmp_path, monkeypatch):
     class Deaf(_learner_node.LearnerNode):
-        def policy(self):
+        def policy(self, player):
             time.sleep(600 * (self._learner.learned.version > 3))
-            return super().policy()
+            return super().policy(player)
 
     monkeypatch.setattr(_graph, "LearnerNode", Deaf)
     with pytest.raises(RunError, match=r"learner did not answer the call policy\(\) within 7 s"):
@@ -223,7 +223,7 @@ def test_windows_that_a_dead_actor_never_reported_do_not_leave_the_queue_behind(
 
     class Unlucky(_actor_node.ActorNode):
         def _report(self):
-            die(0 if self._adder.version > 3 else 1)
+            die(0 if self._players[0].version > 3 else 1)
             return super()._report()
 
     monkeypatch.setattr(_graph, "ActorNode", Unlucky)

@@ -1,0 +1,51 @@
+"""What carries over to a resumed run, besides arrays. A checkpoint's manifest stores these by name."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rltoolkit.experiments._checkpoints import Checkpoint
+
+
+@dataclasses.dataclass
+class PlayerCounters:
+    """Of one policy: a member, or a frozen past version."""
+
+    version: int = 0
+    learner_steps: int = 0
+    skipped_updates: int = 0
+    max_priority: float = 1.0
+    debt: float = 0.0
+    copied_at: int = 0  # the version that it got when it last copied another
+    values: dict[str, float] = dataclasses.field(default_factory=dict)  # tuned hyperparameters and reward weights
+    results: list[float] = dataclasses.field(default_factory=list)  # of its episodes in this period
+    standing: Sequence[float] | None = None
+
+
+@dataclasses.dataclass
+class Counters:
+    actor_steps: int = 0
+    episodes: int = 0
+    policy_lag_max: int = 0
+    seconds: float = 0.0  # of training, over all launches
+    evaluated_at: int = 0
+    metrics_bytes: int = 0
+    recent_returns: list[float] = dataclasses.field(default_factory=list)
+    incarnations: dict[str, int] = dataclasses.field(default_factory=dict)  # times that each node has started
+    players: list[PlayerCounters] = dataclasses.field(default_factory=list)
+
+    best_member: int = 0
+    selections: int = 0
+    selected_at: int = 0
+    population_bytes: int = 0
+    wins: list[list[float]] = dataclasses.field(default_factory=list)  # of each player over each, in this period
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint | None, players: int = 1) -> "Counters":
+        saved = checkpoint.counters if checkpoint else {"players": [{}] * players}
+        own = [PlayerCounters(**_fields_of(PlayerCounters, each)) for each in saved.get("players", [saved])]
+        return dataclasses.replace(cls(**_fields_of(cls, saved)), players=own)
+
+
+def _fields_of(cls: type, saved: Mapping[str, Any]) -> dict[str, Any]:
+    return {field.name: saved[field.name] for field in dataclasses.fields(cls) if field.name in saved}

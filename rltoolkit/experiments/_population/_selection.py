@@ -1,0 +1,166 @@
+"""Ranks the members each period, and decides who copies whom."""
+
+import dataclasses
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from rltoolkit._errors import InputError, suggest
+from rltoolkit.experiments._counters import Counters
+from rltoolkit.experiments._messages import ActorReport, Outcome
+from rltoolkit.experiments._plan import Plan, seeds
+from rltoolkit.experiments._population import _ranges, _standings
+from rltoolkit.experiments._population._rules import RATING, RETURN
+from rltoolkit.experiments._population._standings import Standing
+
+_RECENT = 100  # a member is scored on at most this many of its latest episodes
+
+
+class Copy(NamedTuple):
+    """An order for the learner."""
+
+    player: int
+    donor: int
+    values: dict[str, float]
+
+
+@dataclasses.dataclass(frozen=True)
+class Decision:
+    """A line of population.jsonl."""
+
+    period: int
+    actor_steps: int
+    member: int
+    decision: str  # start, kept or copied
+    donor: int | None
+    score: float | None
+    reason: str
+    hyperparameters: dict[str, float]
+
+
+class Selection:
+    """All its state is in the counters, so a checkpoint holds it."""
+
+    def __init__(self, plan: Plan, counters: Counters) -> None:
+        self._rules, self._settings, self._counters = plan.rules, plan.settings, counters
+        self._players, self._members = counters.players, counters.players[: plan.rules.members]
+        self._unscored = 0  # episodes in a row that lacked the objective
+        for player in self._players:  # a reward weight that is not tuned follows the config, on a resume too
+            player.values = plan.rules.values | {k: v for k, v in player.values.items() if k in plan.rules.ranges}
+
+    def start(self) -> list[Decision]:
+        """Gives member 0 the config's values, and spreads the others over the ranges."""
+        rules = self._rules
+        others = _ranges.spread(rules.ranges, rules.members - 1, self._rng())
+        for player, own in zip(self._players, [{}, *others, *[{}] * rules.frozen], strict=True):
+            player.values = rules.values | own
+        self._forget_results()
+        reasons = ["the config's values", *["spread over the ranges"] * len(others)]
+        return [self._decision(member, "start", reason) for member, reason in enumerate(reasons)]
+
+    def add(self, report: ActorReport) -> None:
+        """Counts the results of episodes and games that the players' present lineages played from the start."""
+        if self._rules.members == 1:
+            return
+        if self._rules.objective == RATING:
+            pairs = (pair for game in report.games for pair in itertools.permutations(filter(self._counts, game), 2))
+            for one, other in pairs:
+                if one.player != other.player:
+                    lead = one.episode_return - other.episode_return
+                    self._counters.wins[one.player][other.player] += 0.5 if lead == 0 else float(lead > 0)
+            return
+        for episode in filter(self._counts, report.episodes):
+            if (score := self._score(episode)) is not None:
+                member = self._players[episode.player]
+                member.results = [*member.results[1 - _RECENT :], score]
+
+    @property
+    def is_due(self) -> bool:
+        """The last half period has no selection, so that a mutation has time to show what it is worth."""
+        steps, period = self._counters.actor_steps, self._rules.period
+        crossed = steps // period > self._counters.selected_at // period
+        room = not self._counters.selections or self._settings.max_num_actor_steps - steps >= period / 2
+        return self._rules.players > 1 and crossed and room and steps < self._settings.max_num_actor_steps
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the ranking takes in every step so far."""
+        return self._rules.members == 1 or self._counters.selected_at == self._counters.actor_steps
+
+    def select(self, final: bool) -> tuple[list[Decision], list[Copy]]:
+        """Ends a period. The final one only ranks."""
+        counters, rules = self._counters, self._rules
+        counters.selections, counters.selected_at = counters.selections + 1, counters.actor_steps
+        rng, ranked = self._rng(), self._rank()
+        counters.best_member = next(iter(ranked), counters.best_member)
+        count = min(len(ranked) // 2, math.ceil(rules.fraction * len(ranked) - 1e-9))
+        top, bottom = list(ranked)[:count], list(ranked)[len(ranked) - count :]
+        decisions, copies = [], []
+        for member in range(rules.members):
+            if member not in ranked:
+                decisions.append(self._decision(member, "kept", "it has no result yet"))
+            elif final or member not in bottom:
+                decisions.append(self._decision(member, "kept", f"rank {list(ranked).index(member) + 1}"))
+            elif donors := [other for other in top if ranked[member].is_clearly_below(ranked[other])]:
+                donor = int(rng.choice(donors))
+                self._players[member].values = _ranges.mutate(self._players[donor].values, rules.ranges, rng)
+                copies.append(Copy(member, donor, self._players[member].values))
+                decisions.append(self._decision(member, "copied", f"the donor has {ranked[donor].score:.4g}", donor))
+            else:
+                decisions.append(self._decision(member, "kept", "the gap to the top is within the noise"))
+        copies += [] if final else self._freeze(rng)
+        for copy in copies:
+            self._players[copy.player].standing = None
+        self._forget_results()
+        return decisions, copies
+
+    def _rank(self) -> dict[int, Standing]:
+        """Best first. A member with no episode in this period keeps its standing, but an old rating means nothing."""
+        rated = self._rules.objective == RATING
+        if rated:
+            standings = _standings.from_matches(self._counters.wins)
+        else:
+            standings = _standings.from_episodes([member.results for member in self._members])
+        for member, standing in zip(self._members, standings, strict=False):
+            member.standing = standing if rated else standing or member.standing
+        known = {index: Standing(*member.standing) for index, member in enumerate(self._members) if member.standing}
+        return dict(sorted(known.items(), key=lambda item: -item[1].score))
+
+    def _freeze(self, rng: np.random.Generator) -> list[Copy]:
+        """One frozen player is always the latest best member. The others are a uniform sample of all so far."""
+        rules, best, earlier = self._rules, self._counters.best_member, self._counters.selections - 1
+        places = [0, 1 + (earlier if earlier < rules.frozen - 1 else int(rng.integers(earlier + 1)))]
+        return [Copy(rules.members + at, best, self._players[best].values) for at in places if at < rules.frozen]
+
+    def _counts(self, episode: Outcome) -> bool:
+        return episode.version >= self._players[episode.player].copied_at
+
+    def _score(self, episode: Outcome) -> float | None:
+        objective = self._rules.objective
+        score = episode.episode_return if objective == RETURN else episode.scalars.get(objective)
+        self._unscored = 0 if score is not None else self._unscored + 1
+        if self._unscored >= 20 and not self._has_results():
+            raise InputError(
+                f"The objective is {objective!r}, but the last {self._unscored} episodes ended without that number. "
+                + suggest(objective, [RETURN, *episode.scalars])
+            )
+        return score
+
+    def _has_results(self) -> bool:
+        return any(member.results or member.standing for member in self._members)
+
+    def _forget_results(self) -> None:
+        for member in self._members:
+            member.results = []
+        if self._rules.objective == RATING:
+            self._counters.wins = [[0.0] * self._rules.players for _ in self._players]
+
+    def _decision(self, member: int, decision: str, reason: str, donor: int | None = None) -> Decision:
+        counters, own = self._counters, self._players[member]
+        score = own.standing[0] if own.standing else None
+        return Decision(counters.selections, counters.actor_steps, member, decision, donor, score, reason, own.values)
+
+    def _rng(self) -> np.random.Generator:
+        return np.random.default_rng(seeds(self._settings.seed, "selection", self._counters.selections, 1))
