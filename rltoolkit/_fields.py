@@ -60,12 +60,9 @@ class Checked:
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        for name, about in described_fields(type(self)).items():
-            label = f"{type(self).__name__}.{name}"
-            value = _coerce(getattr(self, name), _hints(type(self))[name], label)
-            for element in value if isinstance(value, tuple) else (value,):
-                _check_limits(element, about, label)
-            object.__setattr__(self, name, value)
+        cls = type(self)
+        for name in described_fields(cls):
+            object.__setattr__(self, name, check_value(cls, name, getattr(self, name), f"{cls.__name__}.{name}"))
 
 
 def described_fields(cls: Any) -> dict[str, About]:
@@ -81,14 +78,31 @@ def check_names(cls: Any, values: Mapping[str, Any]) -> None:
             raise InputError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
 
 
-def parse(cls: Any, name: str, text: str) -> Any:
-    """Reads the value of one field from the text of a flag."""
-    check_names(cls, {name: text})
+def check_value(cls: Any, name: str, value: Any, label: str) -> Any:
+    """The value in the field's own type, if it has that type and lies within the limits. `label` names it in errors."""
+    value = _coerce(value, _hints(cls)[name], label)
+    for element in value if isinstance(value, tuple) else (value,):
+        _check_limits(element, cls.__dataclass_fields__[name].metadata["about"], label)
+    return value
+
+
+def parse(cls: Any, name: str, text: str, label: str) -> Any:
+    """Reads and checks the value of one field from the text of a flag."""
     hint = _hints(cls)[name]
     try:
-        return _parse(text.strip(), hint)
+        value = _parse(text.strip(), hint)
     except (KeyError, ValueError, OverflowError):
-        raise InputError(f"{name} must be {_describe(hint)}, but it is {text!r}.") from None
+        raise InputError(f"{label} must be {_describe(hint)}, but it is {text!r}.") from None
+    return check_value(cls, name, value, label)
+
+
+def is_optional(cls: Any, name: str) -> bool:
+    return _optional_of(_hints(cls)[name]) is not None
+
+
+def type_of(cls: Any, name: str) -> Any:
+    """The type of a field, apart from None."""
+    return _optional_of(_hints(cls)[name]) or _hints(cls)[name]
 
 
 _hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
@@ -123,7 +137,7 @@ def _coerce(value: Any, hint: Any, label: str) -> Any:
     if inner := _optional_of(hint):
         return None if value is None else _coerce(value, inner, label)
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
-    finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
     if origin is tuple and isinstance(value, tuple | list):
         return tuple(_coerce(element, arguments[0], f"Each of {label}") for element in value)
     if origin is Literal and value in arguments:
@@ -132,7 +146,16 @@ def _coerce(value: Any, hint: Any, label: str) -> Any:
         return hint(value)
     if hint in (bool, str) and isinstance(value, hint):
         return value
-    raise InputError(f"{label} must be {_describe(hint)}, but it is {value!r}.")
+    nearest = suggest(value, arguments) if origin is Literal and isinstance(value, str) else ""
+    offer = f" {nearest}" if nearest.startswith("Did") else ""
+    raise InputError(f"{label} must be {_describe(hint)}, but it is {value!r:.80}.{offer}")
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # a whole number of hundreds of digits
+        return False
 
 
 def _describe(hint: Any) -> str:

@@ -1,11 +1,12 @@
 """Trains Ape-X. Try `python run_apex.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import dqn
 
 
 def main() -> None:
     flags = cli.parse_flags("apex")
+    from rltoolkit.agents import dqn  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         # The switches that make this form of DQN are in its preset, agents/presets/apex.toml.
         agent=dqn.DQN(**flags.hyperparameters),

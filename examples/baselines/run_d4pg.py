@@ -1,11 +1,12 @@
 """Trains D4PG. Try `python run_d4pg.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import d4pg
 
 
 def main() -> None:
     flags = cli.parse_flags("d4pg")
+    from rltoolkit.agents import d4pg  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=d4pg.D4PG(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -1,11 +1,12 @@
 """Trains DQN. Try `python run_dqn.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import dqn
 
 
 def main() -> None:
     flags = cli.parse_flags("dqn")
+    from rltoolkit.agents import dqn  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=dqn.DQN(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -1,11 +1,12 @@
 """Trains IMPALA. Try `python run_impala.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import impala
 
 
 def main() -> None:
     flags = cli.parse_flags("impala")
+    from rltoolkit.agents import impala  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=impala.IMPALA(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -1,11 +1,12 @@
 """Trains PPO. Try `python run_ppo.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import ppo
 
 
 def main() -> None:
     flags = cli.parse_flags("ppo")
+    from rltoolkit.agents import ppo  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=ppo.PPO(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -1,11 +1,12 @@
 """Trains QR-DQN. Try `python run_qr_dqn.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import dqn
 
 
 def main() -> None:
     flags = cli.parse_flags("qr_dqn")
+    from rltoolkit.agents import dqn  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         # The switches that make this form of DQN are in its preset, agents/presets/qr_dqn.toml.
         agent=dqn.DQN(**flags.hyperparameters),

@@ -1,11 +1,12 @@
 """Trains R2D2. Try `python run_r2d2.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import r2d2
 
 
 def main() -> None:
     flags = cli.parse_flags("r2d2")
+    from rltoolkit.agents import r2d2  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=r2d2.R2D2(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

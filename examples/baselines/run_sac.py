@@ -1,11 +1,12 @@
 """Trains SAC. Try `python run_sac.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import sac
 
 
 def main() -> None:
     flags = cli.parse_flags("sac")
+    from rltoolkit.agents import sac  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=sac.SAC(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -1,11 +1,12 @@
 """Trains TD3. Try `python run_td3.py --run_distributed`, or `--help` for every flag."""
 
 from rltoolkit import cli, environments, experiments
-from rltoolkit.agents import td3
 
 
 def main() -> None:
     flags = cli.parse_flags("td3")
+    from rltoolkit.agents import td3  # this loads JAX, which --help need not wait for
+
     config = experiments.ExperimentConfig(
         agent=td3.TD3(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.

@@ -2,26 +2,61 @@
 
 import dataclasses
 import shutil
+import sys
 import textwrap
 import typing
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn, TypeVar
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit._fields import described_fields, parse
+from rltoolkit._fields import described_fields, parse, type_of
 
 Known = Mapping[str, tuple[Any, str]]  # each flag's dataclass and field
+T = TypeVar("T")
+
+HELP = ("-h", "--help")
 
 
 def flags_of(cls: Any, prefix: str = "") -> dict[str, tuple[Any, str]]:
     return {prefix + name: (cls, name) for name in described_fields(cls)}
 
 
-def read(argv: Sequence[str], known: Known) -> dict[str, Any]:
-    """Takes `--name=value` and `--name value`; for a switch, `--name` and `--noname` too. The last one holds."""
+def read_command(argv: Sequence[str], cls: type[T], usage: str) -> tuple[list[str], T]:
+    """The words that are no flags, and the flags as a `cls`. With --help it describes them, and exits."""
+    known, operands = flags_of(cls), list[str]()
+    if asks_for_help(argv):
+        show_help(usage, describe(known, {}))
+    options = cls(**read(argv, known, operands))
+    return operands, options
+
+
+def only_operand(operands: Sequence[str], what: str, usage: str) -> str:
+    if len(operands) != 1:
+        found = f", not {' and '.join(map(repr, operands))}" if operands else ""
+        raise InputError(f"Name one {what}{found}.\n{usage.splitlines()[0]}")
+    return operands[0]
+
+
+def asks_for_help(argv: Sequence[str]) -> bool:
+    return any(word in HELP for word in argv)
+
+
+def show_help(*paragraphs: str) -> NoReturn:
+    print("\n\n".join(paragraphs), flush=True)
+    sys.exit(0)
+
+
+def read(argv: Sequence[str], known: Known, operands: list[str] | None = None) -> dict[str, Any]:
+    """Takes `--name=value` and `--name value`; for a switch, `--name` and `--noname` too. The last one holds.
+
+    Any other word is added to `operands`, or refused if there is no such list.
+    """
     values, rest = {}, list(argv)
     while rest:
         word = rest.pop(0)
+        if operands is not None and not word.startswith("-"):
+            operands.append(word)
+            continue
         if not word.startswith("--"):
             raise InputError(f"Expected a flag such as --name=value, but got {word!r}.")
         flag, has_value, text = word[2:].partition("=")
@@ -40,8 +75,15 @@ def read(argv: Sequence[str], known: Known) -> dict[str, Any]:
             if not rest or rest[0].startswith("--"):
                 raise InputError(f"--{flag} needs a value, as in --{flag}=VALUE.")
             text = rest.pop(0)
-        values[flag] = parse(*known[flag], text)
+        values[flag] = parse(*known[flag], text, f"--{flag}")
     return values
+
+
+def as_text(value: Any) -> str:
+    """A value as its flag takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
 def describe(known: Known, defaults: Mapping[str, Any]) -> str:
@@ -49,16 +91,15 @@ def describe(known: Known, defaults: Mapping[str, Any]) -> str:
     width, entries = min(shutil.get_terminal_size().columns, 110), []
     for flag, (cls, name) in known.items():
         default = defaults.get(flag, next(f.default for f in dataclasses.fields(cls) if f.name == name))
-        shown = ",".join(map(str, default)) if isinstance(default, tuple | list) else str(default)
-        choices = _choices(typing.get_type_hints(cls)[name])
+        choices = _choices(type_of(cls, name))
         doc = described_fields(cls)[name].doc + (f" One of {', '.join(choices)}." if choices else "")
-        head = f"  --{flag}={shown.lower() if default is None or isinstance(default, bool) else shown}"
+        head = f"  --{flag}={as_text(default)}"
         entries.append(f"{head}\n{textwrap.fill(doc, width, initial_indent=' ' * 6, subsequent_indent=' ' * 6)}")
     return "\n".join(entries)
 
 
 def _is_switch(cls: Any, name: str) -> bool:
-    return typing.get_type_hints(cls)[name] in (bool, bool | None)
+    return type_of(cls, name) is bool
 
 
 def _choices(hint: Any) -> list[str]:

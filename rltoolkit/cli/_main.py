@@ -12,7 +12,14 @@ from rltoolkit.cli._exit import exit_codes
 # Each command is the `command(argv)` of a module of this package, which is imported only when it is used.
 _COMMANDS = {
     "train": ("_train", "Train an agent: rltoolkit train NAME [FLAGS]"),
+    "evaluate": ("_evaluate", "Score a run's policy, and film it"),
+    "plot": ("_plot", "Draw learning curves, throughput, lag or a population's history"),
+    "export": ("_export", "Write a run's policy as an ONNX file"),
+    "sweep": ("_sweep", "Search over flags and seeds, and rank the results"),
     "slurm": ("_slurm", "Write and submit a Slurm job that trains on Ray"),
+    "graph": ("_graph", "Show an experiment's nodes without launching it"),
+    "check-env": ("_check_env", "Look for faults in an env"),
+    "doctor": ("_doctor", "Show what works on this machine, and how to mend the rest"),
 }
 
 
@@ -26,7 +33,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif name == "--version":
             print(rltoolkit.__version__)
         elif name in _COMMANDS:
-            sys.path.append(os.getcwd())  # so that `module:Id` finds a module in the current folder
+            if os.getcwd() not in sys.path:
+                sys.path.append(os.getcwd())  # so that `module:Id` finds a module in the current folder
             importlib.import_module(f"{__package__}.{_COMMANDS[name][0]}").command(arguments)
         else:
             raise InputError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")

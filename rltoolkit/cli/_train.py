@@ -10,8 +10,9 @@ from rltoolkit import experiments
 from rltoolkit._errors import InputError
 from rltoolkit._fields import Checked, param
 from rltoolkit.agents import _registry
-from rltoolkit.cli import _flags
+from rltoolkit.cli import _config_file, _flags, _outline
 from rltoolkit.cli._exit import exit_codes
+from rltoolkit.cli._flags import Known
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.experiments._config import Settings
 
@@ -20,6 +21,7 @@ from rltoolkit.experiments._config import Settings
 class _Launch(Checked):
     """The flags that are not part of a config."""
 
+    config: str | None = param(None, "A TOML file of these flags, or a run's config.json. Flags override it.")
     env_name: str = param(
         "", "A Gymnasium id, module:Id, an Atari game such as Pong, or a suite's task such as doom_basic."
     )
@@ -58,35 +60,12 @@ class Flags:
 
 def parse_flags(agent_name: str, argv: Sequence[str] | None = None) -> Flags:
     """Reads the flags of a built-in agent, by default from this process's command line. Exits on bad ones."""
-    argv = sys.argv[1:] if argv is None else argv
     with exit_codes():
-        agent_class = _registry.agent_class(agent_name)
-        settings = _flags.flags_of(Settings)
-        known = {**_flags.flags_of(_Launch), "num_steps": settings.pop("max_num_actor_steps"), **settings}
-        known |= _flags.flags_of(agent_class, "agent.")
-        given = _flags.read([word for word in argv if word not in ("-h", "--help")], known)
-        values = _with_presets(agent_name, given)
-        if "-h" in argv or "--help" in argv:
-            print(f"usage: rltoolkit train {agent_name} [FLAGS]\n\nDefaults are those for {values['env_name']}.\n")
-            print(_flags.describe(known, values))
-            sys.exit(0)
-
-        def fields_of(cls: Any) -> dict[str, Any]:
-            return {known[flag][1]: value for flag, value in values.items() if known[flag][0] is cls}
-
-        launch = _Launch(**fields_of(_Launch))
-        for flag in _DISTRIBUTED_ONLY:
-            if given.get(flag) is not None and not launch.run_distributed and (flag, given[flag]) != ("num_actors", 1):
-                print(f"--{flag} has no effect without --run_distributed.", file=sys.stderr)
-        hyperparameters, seed = fields_of(agent_class), Settings(**fields_of(Settings)).seed
-        agent_class(**hyperparameters)  # reports a bad value here, without a traceback
-        name = re.sub(r"[^\w.-]", "_", f"{agent_name}_{launch.env_name}_{seed}")
-        return Flags(
-            launch.env_name,
-            hyperparameters,
-            {**fields_of(Settings), "workdir": launch.workdir or f"runs/{name}"},
-            launch,
+        given = read_given(
+            agent_name, sys.argv[1:] if argv is None else argv, f"usage: rltoolkit train {agent_name} [FLAGS]"
         )
+        warn_of_idle_flags(given)
+        return make_flags(agent_name, given)
 
 
 def train(config: experiments.ExperimentConfig, flags: Flags) -> experiments.Result:
@@ -100,16 +79,72 @@ def train(config: experiments.ExperimentConfig, flags: Flags) -> experiments.Res
 
 
 def command(argv: Sequence[str]) -> None:
-    if not argv or argv[0].startswith("-"):
-        usage = f"usage: rltoolkit train NAME [--help] [FLAGS]\n\nNAME is one of {', '.join(_registry.AGENTS)}."
-        if argv and argv[0] in ("-h", "--help"):
-            return print(usage)
-        raise InputError(f"Name an agent.\n{usage}")
-    flags = parse_flags(argv[0], argv[1:])
-    agent = _registry.agent_class(argv[0])(**flags.hyperparameters)
-    factory = NamedEnvironment(flags.env_name)
-    train(experiments.ExperimentConfig(agent=agent, environment_factory=factory, **flags.settings), flags)
-    return None
+    agent_name, rest = split_agent(argv, "usage: rltoolkit train NAME [FLAGS]")
+    flags = parse_flags(agent_name, rest)
+    train(make_config(agent_name, flags), flags)
+
+
+def split_agent(argv: Sequence[str], usage: str, own: Known | None = None) -> tuple[str, Sequence[str]]:
+    """The agent's name, from the first word or else from --config, and the other words."""
+    if argv and not argv[0].startswith("-"):
+        return argv[0], argv[1:]
+    if (path := _config_file.named_in(argv)) and (name := _config_file.agent_name(path)):
+        return name, argv
+    agents = f"NAME is one of {', '.join(_registry.AGENTS)}. With a NAME, --help lists every flag of training."
+    if _flags.asks_for_help(argv):
+        _flags.show_help(usage, agents, *([_flags.describe(own, {})] if own else []))
+    raise InputError(f"Name an agent.\n{usage.splitlines()[0]}\n\n{agents}")
+
+
+def known_flags(agent_class: Any) -> Known:
+    settings = _flags.flags_of(Settings)
+    run = {**_flags.flags_of(_Launch), "num_steps": settings.pop("max_num_actor_steps"), **settings}
+    return run | _flags.flags_of(agent_class, "agent.")
+
+
+def read_given(agent_name: str, argv: Sequence[str], usage: str, own: Known | None = None) -> dict[str, Any]:
+    """The flags over the values of --config. `own` are the flags that a command takes besides those of training."""
+    wants_help = _flags.asks_for_help(argv)
+    training = known_flags(_outline.agent_fields(agent_name) if wants_help else _registry.agent_class(agent_name))
+    known = {**(own or {}), **training}
+    given = _flags.read([word for word in argv if word not in _flags.HELP], known)
+    if path := given.pop("config", None):
+        given = _config_file.read(path, agent_name, training, given)
+    if wants_help:
+        values = _with_presets(agent_name, given)
+        _flags.show_help(usage, f"Defaults are those for {values['env_name']}.", _flags.describe(known, values))
+    return given
+
+
+def warn_of_idle_flags(given: dict[str, Any]) -> None:
+    for flag in _DISTRIBUTED_ONLY:
+        if (
+            given.get(flag) is not None
+            and not given.get("run_distributed")
+            and (flag, given[flag]) != ("num_actors", 1)
+        ):
+            print(f"--{flag} has no effect without --run_distributed.", file=sys.stderr)
+
+
+def make_flags(agent_name: str, given: dict[str, Any]) -> Flags:
+    """Adds the presets, and checks the whole."""
+    agent_class = _registry.agent_class(agent_name)
+    known, values = known_flags(agent_class), _with_presets(agent_name, given)
+
+    def fields_of(cls: Any) -> dict[str, Any]:
+        return {known[flag][1]: value for flag, value in values.items() if known[flag][0] is cls}
+
+    launch, hyperparameters, settings = _Launch(**fields_of(_Launch)), fields_of(agent_class), fields_of(Settings)
+    agent_class(**hyperparameters)  # reports a bad value here, without a traceback
+    name = re.sub(r"[^\w.-]", "_", f"{agent_name}_{launch.env_name}_{Settings(**settings).seed}")
+    return Flags(launch.env_name, hyperparameters, {**settings, "workdir": launch.workdir or f"runs/{name}"}, launch)
+
+
+def make_config(agent_name: str, flags: Flags) -> experiments.ExperimentConfig:
+    agent = _registry.agent_class(agent_name)(**flags.hyperparameters)
+    return experiments.ExperimentConfig(
+        agent=agent, environment_factory=NamedEnvironment(flags.env_name), **flags.settings
+    )
 
 
 def _with_presets(agent_name: str, given: dict[str, Any]) -> dict[str, Any]:

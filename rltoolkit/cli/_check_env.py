@@ -1,0 +1,37 @@
+"""`rltoolkit check-env`."""
+
+import dataclasses
+import sys
+from collections.abc import Sequence
+
+from rltoolkit._fields import Checked, param
+from rltoolkit.cli import _flags
+from rltoolkit.cli._saved import locate
+from rltoolkit.environments import NamedEnvironment
+from rltoolkit.tools._findings import FAULT
+
+_USAGE = """usage: rltoolkit check-env NAME [FLAGS]
+
+Plays random actions in an env, and looks for faults. NAME is what --env_name takes. It exits with 1 if it finds one."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Checked):
+    environment_factory: str | None = param(None, "An env factory to check instead of NAME, as module:name.")
+    num_steps: int = param(1200, "Steps to play.", low=2)
+
+
+def command(argv: Sequence[str]) -> None:
+    operands, options = _flags.read_command(argv, Options, _USAGE)
+    reference = options.environment_factory
+    name = _flags.only_operand([*operands, *filter(None, [reference])], "env", _USAGE)
+    factory = locate(reference, "--environment_factory") if reference else NamedEnvironment(name)
+    from rltoolkit.tools import _check_env
+
+    faults = 0
+    for finding in _check_env.check(factory, options.num_steps):
+        print(finding.line(9), flush=True)
+        faults += finding.status == FAULT
+    print(f"{name} has {faults} fault{'s' * (faults > 1)}." if faults else f"Found no fault in {name}.")
+    if faults:
+        sys.exit(1)

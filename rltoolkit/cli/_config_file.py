@@ -1,0 +1,114 @@
+"""`--config=FILE`: flags from a TOML file, or from a run's config.json. The file is only ever data."""
+
+import json
+import pathlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rltoolkit import _toml
+from rltoolkit._errors import InputError, suggest
+from rltoolkit._fields import check_value, is_optional
+from rltoolkit.agents import _registry
+from rltoolkit.cli._flags import Known
+from rltoolkit.experiments import _run_folder
+from rltoolkit.experiments._files import FORMAT_VERSION
+
+_ALIASES = {"max_num_actor_steps": "num_steps"}  # its name in ExperimentConfig and config.json
+_FLAGS_ONLY = ("config", "overwrite")  # a file that overwrote would erase its run instead of resuming it
+# What a run found out for itself, and wrote into config.json.
+_FINDINGS = ("format_version", "rltoolkit_version", "custom_networks", "spec", "state", "rows", "tuned")
+
+
+def named_in(argv: Sequence[str]) -> str | None:
+    """The value of the last --config."""
+    paths = [
+        following if word == "--config" else word.partition("=")[2]
+        for word, following in zip(argv, [*argv[1:], ""], strict=False)
+        if word.partition("=")[0] == "--config"
+    ]
+    return paths[-1] if paths else None
+
+
+def agent_name(path: str) -> str | None:
+    name = _load(path).get("agent_name")
+    if not isinstance(name, str | None):
+        raise InputError(f"In {path}, agent_name must be text, but it is {name!r:.80}.")
+    if name and name.startswith("custom:"):
+        raise InputError(f"{path} is of an agent that is not built in, {name[7:]}. Run the script that defines it.")
+    return name
+
+
+def read(path: str, agent: str, known: Known, flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's values by flag, with `flags` over them."""
+    if (named := agent_name(path)) and _registry.AGENTS.get(named) != _registry.AGENTS[agent]:
+        raise InputError(f"{path} is for the agent {named!r}, not {agent!r}.")
+    contents = _load(path)
+    contents.pop("agent_name", None)
+    if "format_version" in contents:
+        contents = _choices_of_run(path, contents, flags)
+    hyperparameters, values = contents.pop("agent", {}), {}
+    if not isinstance(hyperparameters, dict):
+        raise InputError(f'In {path}, agent must be a table. To name the agent, write agent_name = "{agent}".')
+    for key, value in [*contents.items(), *[(f"agent.{name}", each) for name, each in hyperparameters.items()]]:
+        flag = _ALIASES.get(key, key).replace("-", "_")
+        if flag in _FLAGS_ONLY:
+            raise InputError(f"In {path}, {key} is not allowed. Give it as a flag, --{flag}.")
+        if flag not in known:
+            raise InputError(f"In {path}, there is no setting {key!r}. {_nearest(flag, known)}")
+        if flag in values:
+            raise InputError(f"In {path}, {flag} is set twice. Remove one.")
+        is_none = isinstance(value, str) and value.lower() == "none" and is_optional(*known[flag])  # TOML has no null
+        values[flag] = check_value(*known[flag], None if is_none else value, f"In {path}, {key}")
+    return values | dict(flags)
+
+
+def _load(path: str) -> dict[str, Any]:
+    file = pathlib.Path(path).expanduser()
+    try:
+        file = file / _run_folder.CONFIG if file.is_dir() else file
+        text = file.read_text("utf-8-sig")
+        is_json = text.lstrip().startswith("{") or file.suffix.lower() == ".json"
+        contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _toml.loads(text)
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+    if not isinstance(contents, dict):
+        raise InputError(f"{file} must hold an object of settings, but it holds {contents!r:.80}.")
+    return contents
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    keys = [key for key, _ in pairs]
+    if repeated := [key for key in keys if keys.count(key) > 1]:
+        raise ValueError(f"{repeated[0]!r} is set twice")
+    return dict(pairs)
+
+
+def _choices_of_run(path: str, record: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+    """What was chosen for a run, without what was found out about it."""
+    if record["format_version"] not in range(1, FORMAT_VERSION + 1):
+        raise InputError(
+            f"{path} has format version {record['format_version']!r}, and this rltoolkit reads up to "
+            f"{FORMAT_VERSION}. Upgrade rltoolkit."
+        )
+    if record.get("env_name") is None:
+        if "env_name" not in flags:
+            raise InputError(f"The run of {path} made its env in code, which the file does not hold. Pass --env_name.")
+        record["env_name"] = flags["env_name"]
+    if record.get("custom_networks"):
+        print(f"The run of {path} had networks of its own, which the file does not hold.", file=sys.stderr)
+    return {key: value for key, value in record.items() if key not in _FINDINGS}
+
+
+def _nearest(flag: str, known: Known) -> str:
+    """A key is often right, but in the wrong table."""
+    name = flag.removeprefix("agent.")
+    if name in known:
+        return "Move it above [agent]."
+    if f"agent.{name}" in known:
+        return "Move it under [agent]."
+    return suggest(flag, [*known, "agent_name", "agent"])

@@ -1,0 +1,38 @@
+"""`rltoolkit export`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from rltoolkit import _extras
+from rltoolkit._fields import param
+from rltoolkit.cli import _flags
+from rltoolkit.cli._saved import PolicyFlags, SavedRun
+
+_USAGE = "usage: rltoolkit export RUN [FLAGS]\n\nWrites a run's policy as an ONNX file, and checks it in onnxruntime."
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(PolicyFlags):
+    output: str = param("policy.onnx", "The .onnx file to write.")
+
+
+def command(argv: Sequence[str]) -> None:
+    operands, options = _flags.read_command(argv, Options, _USAGE)
+    run = SavedRun(_flags.only_operand(operands, "run folder", _USAGE), options)
+    _extras.require("onnx", "Export")
+    from rltoolkit.tools import _export, _output
+
+    with _output.replacing(options.output, [".onnx"]) as path:
+        agent = run.agent()
+        policy = run.policy(_export.greedy(agent))
+        about = {key: run.record[key] for key in ("agent_name", "env_name")} | {"actor_steps": policy._progress[0]}
+        exported = _export.export(policy, path, about)
+    print(f"Wrote {options.output}. In onnxruntime, {exported.same} of {exported.checked} actions were the policy's.")
+    width = max(map(len, [*exported.inputs, *exported.outputs]))
+    for role, signature in (("input", exported.inputs), ("output", exported.outputs)):
+        for name, form in signature.items():
+            print(f"  {role:<6}  {name:<{width}}  {form}")
+    if "first" in exported.inputs:
+        print("Set `first` at each episode's start, which clears the state. Feed each next_state back as its state.")
+    for name, value in _export.greedy_changes(agent).items():
+        print(f"The run acts at random in evaluation. The file does not: it has {name}={_flags.as_text(value)}.")

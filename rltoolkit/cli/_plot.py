@@ -1,0 +1,40 @@
+"""`rltoolkit plot`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Literal
+
+from rltoolkit import _extras
+from rltoolkit._errors import InputError
+from rltoolkit._fields import Checked, param
+from rltoolkit.cli import _flags
+
+_USAGE = """usage: rltoolkit plot RUN... [FLAGS]
+
+Draws runs, grouped over their seeds. A RUN may be a folder of runs, such as a sweep's."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Checked):
+    output: str = param("plot.png", "The .png, .svg or .pdf file to write.")
+    show: tuple[str, ...] = param(
+        ("return",), "The panels: return, evaluation, throughput, lag, population, or any key of metrics.jsonl."
+    )
+    x: Literal["steps", "time"] = param("steps", "Env steps, or seconds of training.")
+    band: Literal["interval", "range"] = param("interval", "The mean's 95% confidence interval, or the seeds' range.")
+    points: int = param(50, "Each curve is averaged down to this many points. Fewer is smoother.", low=1, high=100_000)
+
+
+def command(argv: Sequence[str]) -> None:
+    operands, options = _flags.read_command(argv, Options, _USAGE)
+    if not (operands and options.show):
+        raise InputError(
+            f"Name at least one {'panel in --show' if operands else 'run folder'}.\n{_USAGE.splitlines()[0]}"
+        )
+    _extras.require("plot", "Plotting")
+    from rltoolkit.tools import _output, _plot, _runs
+
+    runs = _runs.find(operands)
+    with _output.replacing(options.output, _output.PICTURES) as path:
+        _plot.plot(runs, path, options.show, options.x, options.band, options.points)
+    print(f"Wrote {options.output}, from {len(runs)} run{'s' * (len(runs) > 1)}.")

@@ -1,0 +1,68 @@
+"""The flags that choose a saved policy, which `evaluate` and `export` share."""
+
+import dataclasses
+import importlib
+import pathlib
+from typing import TYPE_CHECKING, Any, Literal
+
+from rltoolkit._errors import InputError, suggest
+from rltoolkit._fields import Checked, param
+from rltoolkit.agents import _registry
+from rltoolkit.experiments import _run_folder
+
+if TYPE_CHECKING:
+    from rltoolkit.experiments import Policy
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PolicyFlags(Checked):
+    checkpoint: Literal["last", "best"] = param("last", "The latest policy, or the one that evaluated best.")
+    member: int | None = param(None, "The member of a population. None: its best.", low=0)
+    agent: str | None = param(None, "The run's agent class, as module:name, if it is not built in.")
+    network_factory: str | None = param(None, "The run's network factory, as module:name, if it had one.")
+
+
+class SavedRun:
+    """A run folder holds no code, so any that the run had of its own comes from the flags."""
+
+    def __init__(self, folder: str, flags: PolicyFlags) -> None:
+        self.folder, self._flags = pathlib.Path(folder).expanduser(), flags
+        self.record = record = _run_folder.read_record(self.folder)
+        if record["agent_name"].startswith("custom:") and not flags.agent:
+            name = record["agent_name"].removeprefix("custom:")
+            raise InputError(f"The run's agent is not built in. Say where it is defined: --agent=MODULE:{name}.")
+        if record["custom_networks"] and not flags.network_factory:
+            raise InputError("The run has networks of its own. Say where they are: --network_factory=MODULE:NAME.")
+
+    def agent(self) -> Any:
+        flags, record = self._flags, self.record
+        found = locate(flags.agent, "--agent") if flags.agent else _registry.agent_class(record["agent_name"])
+        if not dataclasses.is_dataclass(found):
+            raise InputError(f"--agent must name an agent or its class, but {flags.agent} is {found!r:.80}.")
+        return found(**record["agent"]) if isinstance(found, type) else found
+
+    def policy(self, agent: Any) -> "Policy":
+        from rltoolkit.experiments import load_policy
+
+        flags = self._flags
+        factory = locate(flags.network_factory, "--network_factory") if flags.network_factory else None
+        return load_policy(
+            self.folder, checkpoint=flags.checkpoint, member=flags.member, agent=agent, network_factory=factory
+        )
+
+
+def locate(reference: str, flag: str) -> Any:
+    """What `module:name` names."""
+    module_name, _, name = reference.partition(":")
+    if not (name.isidentifier() and all(part.isidentifier() for part in module_name.split("."))):
+        raise InputError(f"{flag} must have the form module:name, as in my_project.envs:make, but it is {reference!r}.")
+    try:
+        module = importlib.import_module(module_name)
+    except ModuleNotFoundError as error:
+        raise InputError(f"{flag} needs the module {error.name!r}, which cannot be imported from here.") from None
+    if not hasattr(module, name):
+        public = [each for each in vars(module) if not each.startswith("_")]
+        raise InputError(f"{flag}: the module {module_name} has no {name!r}. {suggest(name, public)}")
+    if not (callable(found := getattr(module, name)) or dataclasses.is_dataclass(found)):
+        raise InputError(f"{flag} must name a function or a class, but {reference} is {found!r:.80}.")
+    return found

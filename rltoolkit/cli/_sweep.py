@@ -1,0 +1,199 @@
+"""`rltoolkit sweep`."""
+
+import dataclasses
+import hashlib
+import math
+import pathlib
+import re
+import shlex
+import sys
+import typing
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from rltoolkit._errors import InputError, RunError, suggest
+from rltoolkit._fields import Checked, param, parse, type_of
+from rltoolkit.agents import _registry
+from rltoolkit.cli import _flags, _train
+from rltoolkit.tools import _search
+
+if typing.TYPE_CHECKING:
+    from rltoolkit.tools._sweep import Trial
+
+_USAGE = """usage: rltoolkit sweep NAME --vary.FLAG=VALUES... [FLAGS]
+
+Trains once for each point of a search and each seed, and ranks the points. The same command resumes.
+
+  --vary.agent.n_step=1,3,5                  these values
+  --vary.agent.hidden_sizes=64,64            one value of a flag that takes a list; repeat it for each
+  --vary.agent.discount=0.9..0.999           a range, with --trials
+  --vary.agent.learning_rate=log:1e-4..1e-2  likewise, uniform in the logarithm"""
+_NOT_VARIED = {"seed": "Use --seeds.", **dict.fromkeys(("workdir", "config", "overwrite"), "Give it one value.")}
+_MOST_TRIALS = 10_000
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options(Checked):
+    seeds: tuple[int, ...] = param((0,), "The seeds to train each point with.", low=0)
+    trials: int | None = param(None, "Points to draw at random. None: the whole grid.", low=1, high=_MOST_TRIALS)
+    search_seed: int = param(0, "For those draws.", low=0)
+    rank_by: Literal["eval_return_mean", "train_return_mean", "steps_per_second"] = param(
+        "eval_return_mean", "The entry of summary.json to rank by."
+    )
+    jobs: int | None = param(None, "Runs at a time. None: one for each core, or one if they are distributed.", low=1)
+    slurm: bool = param(False, "Submit the unfinished runs as a Slurm array. Run the command again for the table.")
+    sbatch: str = param("", 'Options for sbatch, as in --sbatch="--partition=cpu --time=60".')
+    dry_run: bool = param(False, "Start nothing: list the unfinished runs, and show the table so far.")
+
+
+def command(argv: Sequence[str]) -> None:
+    own = _flags.flags_of(Options)
+    agent_name, rest = _train.split_agent(argv, _USAGE, own)
+    given = _train.read_given(agent_name, [word for word in rest if not word.startswith("--vary")], _USAGE, own)
+    if "seed" in given:
+        given.setdefault("seeds", (given["seed"],))
+    options = Options(**{name: given.pop(name) for name in own if name in given})
+    space = _read_space([word for word in rest if word.startswith("--vary")], agent_name)
+    folder = pathlib.Path(given.pop("workdir", None) or _default_folder(agent_name, given)).expanduser()
+    trials = [
+        _trial(agent_name, given, point, seed, folder)
+        for point in _points(space, options)
+        for seed in dict.fromkeys(options.seeds)
+    ]
+    from rltoolkit.tools import _sweep
+
+    if not given.get("overwrite"):
+        for trial in trials:
+            trial.check_folder()
+    pending = [trial for trial in trials if given.get("overwrite") or not trial.summary()]
+    print(f"{len(trials)} runs in {folder}, of which {len(trials) - len(pending)} have finished.", flush=True)
+    failed = []
+    if pending and options.slurm:
+        _submit(pending, folder, options)
+    elif options.dry_run:
+        print("".join(f"  {shlex.join(trial.command)}\n" for trial in pending), end="")
+    elif pending:
+        failed = _run(pending, options.jobs or (1 if given.get("run_distributed") else _cores()))
+    rows = _sweep.rank(trials, options.rank_by)
+    if any(row.score for row in rows):
+        print(
+            f"\n{_sweep.as_table(rows, options.rank_by)}" + "\n± is the 95% confidence interval." * (rows[0].seeds > 1)
+        )
+        if not options.dry_run:
+            _sweep.write_csv(rows, options.rank_by, folder / "results.csv")
+    elif any(trial.summary() for trial in trials):
+        print(f"No run has a value of {options.rank_by}. Choose another with --rank_by.")
+    if failed:
+        ending = "\n".join(failed[0].log.read_text(errors="replace").splitlines()[-5:])
+        raise RunError(
+            f"{len(failed)} of the runs failed. The same command retries them. {failed[0].log} ends:\n{ending}"
+        )
+
+
+def _default_folder(agent_name: str, given: dict[str, Any]) -> str:
+    return "runs/" + re.sub(r"[^\w.-]", "_", f"sweep_{agent_name}_{_train.make_flags(agent_name, given).env_name}")
+
+
+def _cores() -> int:
+    from rltoolkit.experiments._resources import usable_cores
+
+    return usable_cores()
+
+
+def _read_space(words: Sequence[str], agent_name: str) -> _search.Space:
+    known, space = _train.known_flags(_registry.agent_class(agent_name)), dict[str, Any]()
+    for word in words:
+        if not (match := re.fullmatch(r"--vary\.([\w.-]+)=(.*)", word)):
+            raise InputError(f"Expected --vary.FLAG=VALUES, as in --vary.agent.n_step=1,3,5, but got {word!r}.")
+        flag, text = match[1].replace("-", "_"), match[2]
+        if flag not in known or flag in _NOT_VARIED:
+            raise InputError(f"Cannot vary {flag!r}. {_NOT_VARIED.get(flag) or suggest(flag, known)}")
+        values = _read_values(*known[flag], text, f"--vary.{flag}")
+        if flag in space and _search.Range in (type(values), type(space[flag])):
+            raise InputError(f"--vary.{flag} has a range, so it can be given only once.")
+        space[flag] = space[flag] + values if flag in space else values
+    return space
+
+
+def _read_values(cls: Any, name: str, text: str, label: str) -> list[Any] | _search.Range:
+    kind = type_of(cls, name)
+    if typing.get_origin(kind) is tuple:
+        return [parse(cls, name, text, label)]
+    if kind not in (int, float) or ".." not in text:
+        return [parse(cls, name, part, label) for part in text.split(",")]
+    log = text.startswith("log:")
+    low, high = (parse(cls, name, end, label) for end in text.removeprefix("log:").split("..", 1))
+    if None in (low, high) or low >= high or (log and low <= 0):
+        raise InputError(f"{label} must run from a lower number{' above 0' * log} to a higher, but it is {text!r}.")
+    return _search.Range(low, high, log)
+
+
+def _points(space: _search.Space, options: Options) -> list[dict[str, Any]]:
+    if not options.seeds:
+        raise InputError("--seeds needs at least one seed, as in --seeds=0,1,2.")
+    if options.trials:
+        return _search.draws(space, options.trials, options.search_seed)
+    if ranges := [flag for flag, values in space.items() if isinstance(values, _search.Range)]:
+        raise InputError(f"--vary.{ranges[0]} is a range. Say how many points to draw, as in --trials=20.")
+    if (size := math.prod(map(len, space.values()))) > _MOST_TRIALS:
+        raise InputError(f"The grid has {size:,} points. Draw some of them, as with --trials=100.")
+    return _search.grid(space)
+
+
+def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: int, sweep: pathlib.Path) -> "Trial":
+    """Its folder is named after its values, so that a search can grow without moving any."""
+    from rltoolkit.tools._sweep import Trial
+
+    shown = {flag: _flags.as_text(value) for flag, value in point.items()}
+    plain = ",".join(f"{flag.removeprefix('agent.')}={text}" for flag, text in sorted(shown.items())) or "defaults"
+    name = re.sub(r"[^\w.,=+-]", "_", plain)[:150]
+    if name != plain:
+        name += f"_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
+    values = given | point | {"seed": seed, "workdir": str(sweep / name / f"seed_{seed}")}
+    flags = _train.make_flags(agent_name, values)
+    config: Any = _train.make_config(agent_name, flags)
+    words = [f"--{flag}={_flags.as_text(value)}" for flag, value in values.items() if flag != "overwrite"]
+    return Trial(
+        point=shown,
+        folder=pathlib.Path(values["workdir"]),
+        command=[
+            sys.executable,
+            "-m",
+            "rltoolkit",
+            "train",
+            agent_name,
+            *words,
+            *["--overwrite"] * flags._launch.overwrite,
+        ],
+        num_steps=config.max_num_actor_steps,
+        identity={"agent": dataclasses.asdict(config.agent), "env_name": flags.env_name, "num_envs": config.num_envs},
+    )
+
+
+def _submit(trials: Sequence["Trial"], folder: pathlib.Path, options: Options) -> None:
+    from rltoolkit.cli._slurm import submit_array
+
+    try:
+        sbatch_options = shlex.split(options.sbatch)
+    except ValueError as error:
+        raise InputError(f"Cannot read --sbatch={options.sbatch!r}: {error}.") from None
+    job = submit_array([trial.command for trial in trials], folder, sbatch_options, options.dry_run)
+    if job:
+        print(f"Submitted {len(trials)} runs as job {job}. For the table so far, add --dry_run.")
+    else:
+        print(f"Wrote the job for {len(trials)} runs in {folder}, and submitted nothing.")
+
+
+def _run(trials: Sequence["Trial"], at_once: int) -> list["Trial"]:
+    """Returns those that failed."""
+    from rltoolkit.tools import _jobs
+
+    codes: dict[int, int] = {}
+
+    def report(index: int, code: int) -> None:
+        codes[index] = code
+        outcome = "finished" if code == 0 else "failed" if code in (1, 2) else "stopped"
+        print(f"[{len(codes)}/{len(trials)}] {outcome} {trials[index].folder}", flush=True)
+
+    _jobs.run([_jobs.Job(trial.command, trial.log) for trial in trials], at_once, report)
+    return [trials[index] for index, code in codes.items() if code]

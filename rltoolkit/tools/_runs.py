@@ -1,0 +1,99 @@
+"""Finds run folders, reads their logs, and groups those that differ only in their seed."""
+
+import dataclasses
+import functools
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from rltoolkit._errors import InputError
+from rltoolkit.experiments import _run_folder
+
+# Entries of config.json that change nothing in what a run learns.
+_INCIDENTAL = re.compile(
+    r"seed|spec|state|rows|tuned|loggers|max_restarts|env_start_interval|eval_.*|.*checkpoint.*|.*_timeout|.*_version"
+)
+
+
+@dataclasses.dataclass
+class Run:
+    folder: pathlib.Path
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        return _run_folder.read_record(self.folder)
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """Empty while the run is going on."""
+        try:
+            return dict(json.loads((self.folder / _run_folder.SUMMARY).read_text("utf-8-sig")))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        return self.lines(_run_folder.METRICS)
+
+    def lines(self, name: str) -> list[dict[str, Any]]:
+        """The objects in a file of JSON lines. A last line that is still being written is left out."""
+        path, lines = self.folder / name, []
+        texts = path.read_text("utf-8-sig", errors="replace").split("\n") if path.is_file() else []
+        for number, text in enumerate(texts, 1):
+            try:
+                lines += [{"actor_steps": (line := json.loads(text))["actor_steps"], **line}] if text.strip() else []
+            except (ValueError, TypeError, KeyError):
+                if number < len(texts):
+                    raise InputError(f"Line {number} of {path} is damaged. Mend it or remove it.") from None
+        return lines
+
+
+def find(paths: Sequence[str]) -> list[Run]:
+    """Each path is a run folder, or a folder with runs below it, such as a sweep's."""
+    found: dict[pathlib.Path, Run] = {}
+    for path in map(pathlib.Path, paths):
+        if not (folders := list(_run_folders(path.expanduser(), depth=3))):
+            raise InputError(f"{path} is not a run folder, and holds none: there is no {_run_folder.CONFIG} in it.")
+        found |= {folder.resolve(): Run(folder) for folder in folders}
+    return list(found.values())
+
+
+def _run_folders(path: pathlib.Path, depth: int) -> Iterator[pathlib.Path]:
+    if (path / _run_folder.CONFIG).is_file():
+        yield path
+    elif depth and path.is_dir():
+        for child in sorted(path.iterdir()):
+            yield from _run_folders(child, depth - 1)
+
+
+def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
+    """By a label that says how each group differs from the others."""
+    traits = [_traits(run) for run in runs]
+    varying = [
+        key
+        for key in dict.fromkeys(key for each in traits for key in each)
+        if len({each[key] for each in traits if key in each}) > 1
+    ]
+    groups: dict[tuple[str | None, ...], list[Run]] = {}
+    for run, own in zip(runs, traits, strict=True):
+        groups.setdefault(tuple(own.get(key) for key in varying), []).append(run)
+
+    def label(values: tuple[str | None, ...], members: list[Run]) -> str:
+        named = dict(zip(varying, values, strict=True))
+        head = [named.pop(key) for key in ("agent_name", "env_name") if key in named]
+        rest = [f"{key}={value}" for key, value in named.items() if value is not None]
+        return ", ".join(map(str, head + rest)) or _traits(members[0])["agent_name"]
+
+    labels = [label(*pair) for pair in groups.items()]
+    if max(map(len, labels)) > 70:  # as between two agents' presets
+        labels = [f"{_traits(members[0])['agent_name']}: {members[0].folder}" for members in groups.values()]
+    return dict(zip(labels, groups.values(), strict=True))
+
+
+def _traits(run: Run) -> dict[str, str]:
+    record = {key: value for key, value in run.record.items() if not _INCIDENTAL.fullmatch(key)}
+    topology = {key: run.summary[key] for key in ("launcher", "num_actors") if key in run.summary}
+    traits = {"agent_name": "", **record.pop("agent", {}), **record, **topology}
+    return {key: str(value).removeprefix("custom:") for key, value in traits.items()}
