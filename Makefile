@@ -1,6 +1,7 @@
 # `make run` and `make test` do all their own set-up.
 
 NEWEST_PYTHON ?= 3.13
+MARKS ?= newest and not launchpad
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 
@@ -14,9 +15,10 @@ run: setup
 test: .venv/.development
 	.venv/bin/python -m pytest -n 2
 
-# Without Launchpad, Reverb or pins, as `pip install .` gives it on a current Python.
+# Without Launchpad, Reverb or pins, as `pip install .` gives it on a current Python. It runs the tests of what can
+# differ between versions of Python, JAX and NumPy. For all of them: make test-newest MARKS="not launchpad"
 test-newest: .venv-newest/.development
-	.venv-newest/bin/python -m pytest -n 2 -m "not launchpad"
+	.venv-newest/bin/python -m pytest -n 2 -m "$(MARKS)"
 
 lint: .venv/.development
 	.venv/bin/ruff check .

@@ -2,16 +2,21 @@
 
 import contextlib
 import functools
+import json
 import os
+import pathlib
 import shutil
-import socket
 import subprocess
 import sys
 
 from rltoolkit.launch._ray_daemon import new_token
 
+HEAD_HOST = "192.0.2.1"
+CENTRAL_CPUS = 1  # what the nodes other than actors ask for: one for the learner
+RESULTS = pathlib.Path(__file__).parent / "results" / "cluster.json"
+_MARK = "RLTOOLKIT_ISOLATED"
 # In a namespace of process ids too, so that nothing outlives the command.
-_UNSHARE = ["unshare", *["--map-root-user"] * (os.getuid() != 0), "--net", "--pid", "--mount-proc", "--kill-child"]
+_UNSHARE = ["unshare", *["--map-root-user"] * (os.getuid() != 0), "--net", "--uts", "--pid", "--mount-proc"]
 
 # The head or a worker, until its standard input ends.
 _RAY = """
@@ -26,7 +31,8 @@ with _janitor.guard():
 
 def isolated(command: list[str]) -> list[str]:
     """The command, on a machine of its own whose only interface is loopback."""
-    return [*_UNSHARE, "sh", "-c", 'ip link set lo up && "$@"; exit', "sh", *command]  # sh stays, to reap orphans
+    script = f'ip link set lo up && {_MARK}=1 "$@"; exit'  # sh stays, to reap orphans
+    return [*_UNSHARE, "--kill-child", "sh", "-c", script, "sh", *command]
 
 
 @functools.cache
@@ -35,8 +41,28 @@ def can_isolate() -> bool:
     return tools and subprocess.run(isolated(["true"]), capture_output=True).returncode == 0
 
 
-def require_isolation() -> None:
-    assert [name for _, name in socket.if_nameindex()] == ["lo"], "run this through `isolated`"
+def is_isolated() -> bool:
+    return _MARK in os.environ
+
+
+def isolate_this_program() -> None:
+    """Starts this program again, isolated, unless it is."""
+    if not is_isolated():
+        os.execvp("unshare", isolated([sys.executable, *sys.orig_argv[1:]]))
+
+
+def report(name: str, result: dict, record: bool) -> None:
+    print(name, json.dumps(result), flush=True)
+    if record:
+        results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+        RESULTS.write_text(json.dumps(results | {name: result}, indent=1, sort_keys=True) + "\n")
+
+
+def make_bridge() -> None:
+    assert is_isolated(), "run this through `isolated`"
+    ip("link add bridge0 type bridge")
+    ip(f"addr add {HEAD_HOST}/24 dev bridge0")
+    ip("link set bridge0 address 02:00:00:00:00:01 up")  # or it would change as hosts come and go
 
 
 def ip(arguments: str, prefix: list[str] | tuple[()] = ()) -> None:
@@ -47,17 +73,17 @@ class Host:
     """A machine on the bridge, with its own processes and temporary folder. It sees nothing of `hidden`."""
 
     def __init__(self, number: int, hidden: str | None) -> None:
-        self.address, self._link = f"192.0.2.{number}", f"link{number}"
-        mounts = f"hostname host{number} && mount -t tmpfs none /var/tmp && mount -t tmpfs none /dev/shm"
+        self.name, self.address, self._link = f"host{number}", f"192.0.2.{number}", f"link{number}"
+        mounts = f"hostname {self.name} && mount -t tmpfs none /var/tmp && mount -t tmpfs none /dev/shm"
         mounts += ' && mount -t tmpfs none "$0"' * bool(hidden)
         script = f"{mounts} && echo && cat; exit"
         unshare = ["unshare", "--net", "--uts", "--pid", "--mount-proc", "--kill-child"]
-        self._holder = subprocess.Popen([*unshare, "sh", "-c", script, hidden or "sh"], stdin=-1, stdout=-1, cwd="/")
-        assert self._holder.stdout.readline()
-        spaces = f"/proc/{self._holder.pid}/ns"
+        self.holder = subprocess.Popen([*unshare, "sh", "-c", script, hidden or "sh"], stdin=-1, stdout=-1, cwd="/")
+        assert self.holder.stdout.readline()
+        spaces = f"/proc/{self.holder.pid}/ns"
         self.prefix = ["nsenter", f"--net={spaces}/net", f"--uts={spaces}/uts", f"--mount={spaces}/mnt"]
         self.prefix += [f"--pid={spaces}/pid_for_children", "env", "--unset=PYTHONPATH", "TMPDIR=/var/tmp"]
-        ip(f"link add {self._link} type veth peer name eth0 netns {self._holder.pid}")
+        ip(f"link add {self._link} type veth peer name eth0 netns {self.holder.pid}")
         ip(f"link set {self._link} master bridge0 up")
         for line in ("link set lo up", f"addr add {self.address}/24 dev eth0", "link set eth0 up"):
             ip(line, self.prefix)
@@ -67,33 +93,27 @@ class Host:
         ip(f"link set {self._link} nomaster")
 
     def power_off(self) -> None:
-        self._holder.kill()
-        self._holder.wait()
+        self.holder.kill()
+        self.holder.wait()
 
-    def commands(self) -> list[str]:
-        """Of its processes."""
-        program = "import psutil; [print(*p.info['cmdline'] or []) for p in psutil.process_iter(['cmdline'])]"
-        return subprocess.check_output([*self.prefix, sys.executable, "-c", program], text=True).splitlines()
+    def reaches(self, address: str, port: int) -> bool:
+        program = f"import socket; socket.create_connection(({address!r}, {port}), 3)"
+        return subprocess.run([*self.prefix, sys.executable, "-S", "-c", program], capture_output=True).returncode == 0
 
 
 class Cluster:
     """A Ray cluster whose head is this machine. The token goes into this process's environment."""
 
-    head_host = "192.0.2.1"
-
     def __init__(self, head_cpus: int, hidden: str | None = None, patience: int | None = None) -> None:
         """`patience` is about the seconds after which Ray takes a silent host for dead. None: Ray's default."""
-        require_isolation()
-        for line in ("link add bridge0 type bridge", f"addr add {self.head_host}/24 dev bridge0"):
-            ip(line)
-        ip("link set bridge0 address 02:00:00:00:00:01 up")  # or it would change as hosts come and go
+        make_bridge()
         os.environ.update(new_token())
         if patience:
             checks = {"period_ms": 1000, "timeout_ms": 1000, "failure_threshold": patience // 2}
             os.environ.update({f"RAY_health_check_{name}": str(value) for name, value in checks.items()})
         self.hosts: list[Host] = []
         self._hidden, self._daemons = hidden, []
-        self.address = self._start_ray([], self.head_host, "", head_cpus).stdout.readline().strip()
+        self.address = self._start_ray([], HEAD_HOST, "", head_cpus).stdout.readline().strip()
         assert self.address
 
     def add_hosts(self, *cpus: int) -> list[Host]:

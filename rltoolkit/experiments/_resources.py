@@ -12,8 +12,9 @@ import psutil
 from rltoolkit._errors import InputError
 from rltoolkit.experiments._plan import LOCAL, Plan
 
-# Upper estimates for one node: Courier, Reverb's client or server, and XLA.
+# Upper estimates for one node: Courier or Ray, Reverb's client or server, and XLA.
 _NODE_THREADS, _NODE_FILES = 50, 32
+_CLIENT_THREADS = 4  # of each further Reverb writer
 _CGROUPS, _MEMBERSHIP = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
 
 
@@ -37,15 +38,19 @@ def current_footprint() -> Footprint:
 
 
 def check(plan: Plan, per_env: Footprint) -> None:
-    if getattr(plan, "on_cluster", False):  # whose hosts are checked against what each node needs
+    if plan.on_cluster:  # whose hosts are checked against what each node needs
         return
     _check_memory(plan)
-    nodes = int(plan.replay == "reverb") if plan.launcher == LOCAL else plan.num_actors + 5
-    nodes += 3 * (plan.launcher == "ray")  # its own processes
-    envs = plan.num_slots + min(plan.num_envs, plan.settings.eval_episodes)
-    _check_threads(nodes * _NODE_THREADS + envs * per_env.threads + 8)
+    servers = plan.rules.members * plan.replay_shards * (plan.replay == "reverb")
+    nodes = clients = 0
+    if plan.launcher != LOCAL:
+        nodes = plan.num_actors + plan.replay_shards + plan.num_learners + plan.inference_node + 2
+        nodes += 3 * (plan.launcher == "ray")  # its own processes
+        clients = (plan.rules.members - 1) * plan.num_actors * (plan.replay == "reverb")  # beyond each actor's first
+    envs = plan.total_envs + min(plan.num_envs, plan.settings.eval_episodes)
+    _check_threads((nodes + servers) * _NODE_THREADS + clients * _CLIENT_THREADS + envs * per_env.threads + 8)
     envs_in_a_process = plan.num_envs if plan.launcher != LOCAL else envs
-    _check_files(current_footprint().files + _NODE_FILES + 3 * nodes + envs_in_a_process * per_env.files)
+    _check_files(current_footprint().files + _NODE_FILES + 3 * (nodes + servers) + envs_in_a_process * per_env.files)
 
 
 def replay_bytes(plan: Plan, windows: int) -> int:
@@ -59,13 +64,15 @@ def replay_bytes(plan: Plan, windows: int) -> int:
 def _check_memory(plan: Plan) -> None:
     table, memory = plan.table, psutil.virtual_memory()
     capacity = int(plan.pacing().slack) if table.is_queue else table.capacity
+    capacity *= plan.rules.members
     reached = min(capacity, plan.settings.max_num_actor_steps // table.windows.stride + 1)
     limits = list(_cgroup_limits(("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")))
     total = min([memory.total, *[limit for limit, _ in limits]])
     free = min([memory.available, *[limit - used for limit, used in limits]])
     if replay_bytes(plan, capacity) > total or replay_bytes(plan, reached) > free:
         needed = replay_bytes(plan, capacity)
-        fix = "the batch size" if table.is_queue else f"max_replay_size to {int(0.8 * free / needed * capacity):,}"
+        fitting = int(0.8 * free / needed * table.capacity)
+        fix = "the batch size" if table.is_queue else f"max_replay_size to {fitting:,}"
         raise InputError(
             f"Replay of {capacity:,} windows needs {needed / 1e9:,.1f} GB, at {plan.schema.row.itemsize:,} bytes a "
             f"step, but {free / 1e9:,.1f} GB of memory is free. Lower {fix}, or make the observations smaller, "

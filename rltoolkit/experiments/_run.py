@@ -131,6 +131,8 @@ def _prepare_launchpad(
         _portable.check(config)
         forker = stack.enter_context(contextlib.closing(_processes.Forker(_NODE_MODULES)))
     plan = _preflight.make_plan(config, "launchpad", num_actors)
+    if plan.num_learners > 1 and not forker:
+        raise InputError("Each learner needs a process of its own, so num_learners cannot be above 1 under local_mt.")
     from rltoolkit.launch._launchpad import ProcessLauncher, ThreadLauncher
 
     return plan, lambda graph, logs, notify: ProcessLauncher(graph, forker, logs) if forker else ThreadLauncher(graph)
@@ -143,7 +145,7 @@ def _prepare_ray(
     _ray_session.require(address)
     _portable.check(config)
     on_cluster = address is not None or _ray_session.is_connected()
-    plan = _preflight.make_plan(config, "ray", num_actors)
+    plan = _preflight.make_plan(config, "ray", num_actors, on_cluster)
     stack.enter_context(_ray_session.connect(address, plan.settings.startup_timeout))
     from rltoolkit.launch import _ray
 

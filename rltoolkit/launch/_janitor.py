@@ -22,7 +22,8 @@ SCRATCH = "RLTOOLKIT_SCRATCH"  # names a private folder for temporary files, whi
 def guard() -> Iterator[None]:
     """No process that is started inside the block outlives it, even if this one is killed."""
     earlier = [str(child.pid) for child in psutil.Process().children(recursive=True)]
-    previous, scratch = os.environ.get(SCRATCH), tempfile.mkdtemp(prefix="rltoolkit-")
+    previous = os.environ.get(SCRATCH)  # inside another guard's folder, all of this one goes with that one
+    scratch = tempfile.mkdtemp(prefix="rltoolkit-", dir=previous if previous and os.path.isdir(previous) else None)
     # Not run by its path: that would put this package's folder first on sys.path.
     start = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
     command = [sys.executable, "-c", start, str(os.getpid()), scratch, *earlier]
@@ -61,8 +62,9 @@ def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
 
 
 def marked(variable: str, value: str) -> set[psutil.Process]:
-    """The processes that inherited this setting, which finds even those that were handed to init."""
-    return {p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get(variable) == value}
+    """The processes that inherited this setting, or a path below it. That finds even those handed to init."""
+    settings = {p: (p.info["environ"] or {}).get(variable, "") for p in psutil.process_iter(["environ"])}
+    return {process for process, setting in settings.items() if f"{setting}/".startswith(f"{value}/")}
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:

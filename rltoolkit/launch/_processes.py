@@ -72,12 +72,15 @@ class Process:
                     return "  (none: a signal has stopped the process)"
                 handle.send_signal(signal.SIGUSR1)
         time.sleep(0.3)
-        return self.log_tail(size, lines=60) or "  (none: the process does not respond to signals)"
+        threads = self.log_tail(size, lines=1000).split("\n\n")
+        ours = [thread for thread in threads if "_host.py" in thread]  # Ray has many idle ones
+        return "\n\n".join(ours or threads) or "  (none: the process does not respond to signals)"
 
     def log_tail(self, start: int = 0, lines: int = 25) -> str:
         with contextlib.suppress(OSError), open(self._log, "rb") as file:
-            file.seek(max(start, self._log_start, self._log.stat().st_size - 16_000))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-lines:])
+            file.seek(max(start, self._log_start, self._log.stat().st_size - 32_000))
+            text = file.read().decode(errors="replace").splitlines()
+            return "\n".join([line for line in text if not line.startswith("Extension modules:")][-lines:])
         return ""
 
 
@@ -97,7 +100,7 @@ def become_node(log: pathlib.Path, mark: str) -> None:
     os.dup2(descriptor, 1)
     os.dup2(descriptor, 2)
     print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()} on {os.uname().nodename}", flush=True)
-    faulthandler.enable()
+    faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1)
     os.environ[_MARK] = mark
 

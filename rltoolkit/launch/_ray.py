@@ -131,7 +131,7 @@ class RayLauncher:
             return None
         if not self._on_cluster:
             return "Ray to start its process"
-        return f"room on the cluster: {_placement.describe(_placement.amounts(start.spec.needs))}"
+        return f"a host with {_placement.describe(_placement.amounts(start.spec.needs))} free"
 
     def outage(self) -> str | None:
         now, question = time.monotonic(), self._head_question

@@ -69,6 +69,8 @@ def _join(address: str) -> None:
     # Both are cached, and an earlier run in this process had another token.
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    # Or Ray would print its own report of each death, amid ours.
+    ray._private.worker.listen_error_messages = lambda *arguments: None
     with _signals_kept():  # in a thread, because it retries a head that refuses it for many minutes
         joining = _background.start(
             "join Ray", lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR)

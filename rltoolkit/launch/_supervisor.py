@@ -156,7 +156,8 @@ class Supervisor:
         """On a full cluster, nodes that are done give way to those that wait, such as a last evaluation."""
         waiting = [n for n in self._nodes.values() if n.lack and self._polled_at - n.created_at > _SLOW_PLACEMENT]
         for node in waiting:
-            if not node.lack_announced:
+            first_start = node.spec.name not in self._placed  # when many processes start at once, and slowly
+            if not (node.lack_announced or (first_start and self._polled_at - node.created_at < 4 * _SLOW_PLACEMENT)):
                 node.lack_announced = True
                 self._notify(f"{node.spec.name} waits for {node.lack}.")
         if waiting and (done := [name for name, n in self._nodes.items() if n.done and n.spec.replaceable]):
@@ -183,7 +184,7 @@ class Supervisor:
         if node.lack:  # the run goes on without a replaceable node that has lost its host
             overdue = self._polled_at - node.created_at > self._limits.startup_timeout
             if overdue and not (node.spec.replaceable and name in self._placed):
-                return Failure(f"{name} has waited for startup_timeout for {node.lack}.", retry=False)
+                return Failure(f"After startup_timeout, {name} still waits for {node.lack}.", retry=False)
             return None
         patient = health is None or health.patient
         limit = self._limits.startup_timeout if patient else self._limits.stall_timeout

@@ -1,0 +1,67 @@
+"""A private Ray, as `--launcher=ray` starts it. Each test's body runs on an isolated machine."""
+
+import importlib.util
+import os
+import pathlib
+import socket
+import subprocess
+
+import psutil
+import pytest
+
+from benchmarks import chaos, cluster_hosts
+from tests import toy
+from tests.cluster.isolation import isolated_test
+
+HAS_LAUNCHPAD = importlib.util.find_spec("launchpad") is not None
+TRAIN = """
+import ctypes, sys
+from rltoolkit import experiments
+from tests import toy
+
+def segfault():
+    ctypes.string_at(0)
+
+on_step = toy.once("fired", 300, segfault)
+config = toy.config("run", lambda seed: toy.Simulator(pause=0.001, on_step=on_step), int(sys.argv[1]),
+                    checkpoint_every=0.2, eval_episodes=0)
+experiments.run_distributed(config, 1, launcher={launcher!r})
+"""
+
+
+@pytest.mark.newest
+@isolated_test
+def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_path):
+    cluster_hosts.make_bridge()
+    outsider, run = cluster_hosts.Host(2, None), tmp_path / "run"
+    temporary = tmp_path / ("too_long_for_a_socket" * 3)
+    temporary.mkdir()
+    command, options = toy.script(tmp_path, TRAIN.format(launcher="ray" if HAS_LAUNCHPAD else None))
+    options["env"] |= {"TMPDIR": str(temporary), "HOME": str(tmp_path)}
+    before = set(psutil.process_iter())
+    with open("output", "w") as output:
+        launcher = subprocess.Popen([*command, "1000000"], stdout=output, stderr=output, **options)
+    toy.wait_until(lambda: chaos.steps_so_far(run) > 1000 or launcher.poll(), 120)
+
+    output = pathlib.Path("output").read_text()
+    assert ("so Ray runs the nodes" in output) != HAS_LAUNCHPAD
+    assert all(words in output for words in ("actor_0 died", "in segfault", "Restarting actor_0")), output
+    assert "(raylet)" not in output
+    assert (run / "logs" / "actor_0.log").read_text().count("actor_0 is process") == 2
+
+    family = set(psutil.process_iter()) - before
+    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in chaos.survivors(family))
+    (head,) = (process for process in family if process.name() == "gcs_server")
+    assert (head.environ()["RAY_AUTH_MODE"], head.environ()["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
+    assert not (tmp_path / ".ray").exists()
+    with socket.create_server(("", 0)) as control:
+        assert outsider.reaches(cluster_hosts.HEAD_HOST, control.getsockname()[1])
+    ports = {c.laddr.port for c in psutil.net_connections("tcp") if c.status == "LISTEN"}
+    assert len(ports) > 6
+    assert not any(outsider.reaches(cluster_hosts.HEAD_HOST, port) for port in ports)
+
+    assert "sleep" in {process.name() for process in chaos.survivors(family)}
+    launcher.kill()
+    toy.wait_until(lambda: not chaos.survivors(family), seconds=10)
+    assert os.listdir(temporary) == []
+    assert toy.saved(run).counters["actor_steps"] > 0
