@@ -1,0 +1,112 @@
+"""Population-based training against random search, and self-play against a random player.
+
+    python benchmarks/population.py search       # 5 seeds of each
+    python benchmarks/population.py tictactoe
+    python benchmarks/population.py spread
+
+Each prints its figures, stores them in results/population.json, and exits with 1 if it misses its mark.
+"""
+
+import argparse
+import json
+import pathlib
+import statistics
+import sys
+import tempfile
+
+import numpy as np
+
+import rltoolkit
+from rltoolkit import experiments
+from rltoolkit.agents import ppo
+from rltoolkit.environments import NamedEnvironment
+
+RESULTS = pathlib.Path(__file__).parent / "results" / "population.json"
+MEMBERS, MEMBER_STEPS, GAMES = 8, 200_000, 1000
+
+
+def train(folder: str, **settings) -> experiments.Result:
+    config = experiments.ExperimentConfig(workdir=folder, checkpoint_replay=False, **settings)
+    return experiments.run_experiment(config, overwrite=True, quiet=True)
+
+
+def search(folder: str) -> tuple[dict, bool]:
+    """Random search is the same population with no copying: the same first values, steps and final choice."""
+    task = {"agent": ppo.PPO(learning_rate=1e-6), "environment_factory": NamedEnvironment("CartPole-v1")}
+    many = {"population": MEMBERS, "num_envs": 16 * MEMBERS, "max_num_actor_steps": MEMBERS * MEMBER_STEPS}
+    arms = {
+        "alone": {"num_envs": 16, "max_num_actor_steps": MEMBER_STEPS},
+        "population": many,
+        "random search": many | {"population_fraction": 0},
+    }
+    figures = {}
+    for name, settings in arms.items():
+        results = [train(folder, seed=seed, eval_episodes=50, **task, **settings) for seed in range(5)]
+        figures[name] = {
+            "best member": [round(result.eval_return_mean, 1) for result in results],
+            "last training episodes": [round(result.summary["train_return_mean"], 1) for result in results],
+        }
+    return figures, statistics.fmean(figures["population"]["best member"]) >= 475
+
+
+def tictactoe(folder: str) -> tuple[dict, bool]:
+    factory, agent = NamedEnvironment("pettingzoo/tictactoe-v3"), ppo.PPO(unroll_length=16, entropy_cost=0.05)
+    arms = {"self": {}, "past": {}, "members": {"population": 4, "num_envs": 32, "tune": ["learning_rate:3e-4:3e-3"]}}
+    figures = {}
+    for opponents, changes in arms.items():
+        settings = {"num_envs": 16, "max_num_actor_steps": 60_000 * changes.get("population", 1)} | changes
+        train(folder, agent=agent, environment_factory=factory, opponents=opponents, **settings)
+        policy, env, rng = rltoolkit.load_policy(folder), factory(0), np.random.default_rng(0)
+        outcomes = [_play_random(env, policy, env.possible_agents[game % 2], rng) for game in range(GAMES)]
+        figures[opponents] = {"won": outcomes.count(1), "drawn": outcomes.count(0), "lost": outcomes.count(-1)}
+    return figures, all(each["won"] >= 0.9 * (each["won"] + each["lost"]) for each in figures.values())
+
+
+def _play_random(env, policy: experiments.Policy, seat: str, rng: np.random.Generator) -> int:
+    env.reset()
+    for agent in env.agent_iter():
+        observation, reward, terminated, truncated, _ = env.last()
+        if not (terminated or truncated):
+            env.step(int(policy(observation) if agent == seat else rng.choice(observation["action_mask"].nonzero()[0])))
+        elif agent == seat:
+            return reward
+        else:
+            env.step(None)
+    raise AssertionError("the seat never heard of the end")
+
+
+def spread(folder: str) -> tuple[dict, bool]:
+    """Three agents that share one policy must cover three landmarks."""
+    from mpe2 import simple_spread_v3
+
+    agent = ppo.PPO(unroll_length=26, discount=0.9, learning_rate=2e-3)
+    settings = {"num_envs": 16, "max_num_actor_steps": 300_000}
+    train(folder, agent=agent, environment_factory=lambda seed: simple_spread_v3.parallel_env(), **settings)
+    env, rng, figures = simple_spread_v3.parallel_env(), np.random.default_rng(0), {}
+    for name, policy in {"shared policy": rltoolkit.load_policy(folder), "random": lambda _: rng.integers(5)}.items():
+        returns = np.zeros(200)
+        for game in range(len(returns)):
+            observations, _ = env.reset(seed=game)
+            while env.agents:
+                observations, rewards, *_ = env.step({each: int(policy(observations[each])) for each in env.agents})
+                returns[game] += statistics.fmean(rewards.values())
+        figures[name] = {"mean": round(returns.mean(), 1), "error": round(returns.std() / len(returns) ** 0.5, 2)}
+    ours, chance = figures.values()
+    return figures, ours["mean"] - chance["mean"] > 4 * (ours["error"] + chance["error"])
+
+
+def main() -> int:
+    studies = {study.__name__: study for study in (search, tictactoe, spread)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", choices=studies)
+    name = parser.parse_args().study
+    with tempfile.TemporaryDirectory() as folder:
+        figures, passed = studies[name](folder)
+    stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    RESULTS.write_text(json.dumps(stored | {name: figures}, indent=1) + "\n")
+    print(json.dumps(figures), "pass" if passed else "FAIL")
+    return int(not passed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

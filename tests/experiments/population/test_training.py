@@ -1,0 +1,210 @@
+import dataclasses
+import subprocess
+
+import gymnasium
+import jax
+import numpy as np
+import pytest
+
+import rltoolkit
+from benchmarks.cluster_hosts import isolated
+from rltoolkit import InputError, experiments
+from rltoolkit.agents import Context, _registry, ppo
+from rltoolkit.agents._model import Model
+from rltoolkit.environments import NamedEnvironment, to_batched
+from rltoolkit.experiments import _preflight
+from rltoolkit.experiments._learner_node import LearnerNode
+from rltoolkit.experiments._population import _ranges
+from rltoolkit.experiments._population._standings import Standing
+from rltoolkit.replay._rows import columns
+from tests import toy
+from tests.experiments.population import members
+from tests.experiments.population.members import Bidder
+
+
+def test_ten_ppo_members_train_on_one_batched_env_with_no_lag(tmp_path, capsys):
+    def factory(seed):
+        return gymnasium.make_vec("CartPole-v1", 20, vectorization_mode="vector_entry_point")
+
+    agent = ppo.PPO(hidden_sizes=(16,), unroll_length=32, num_minibatches=2, num_epochs=2)
+    result = experiments.run_experiment(toy.config(tmp_path, factory, 60_000, agent, population=10))
+    assert (result.status, result.policy_lag_max, result.summary["stale_fraction"]) == ("finished", 0, 0)
+    assert all(player["learner_steps"] > 300 for player in toy.saved(tmp_path).counters["players"])
+
+    lines, printed = members.decisions(tmp_path), capsys.readouterr().out
+    assert [(line["period"], line["member"]) for line in lines] == [(p, m) for p in range(21) for m in range(10)]
+    assert all(f"period {line['period']}  member {line['member']}  " in printed for line in lines)
+    copies = [line for line in lines if line["decision"] == "copied"]
+    assert len(copies) > 3
+    for line in copies:
+        donor = lines[10 * line["period"] + line["donor"]]
+        assert line["score"] < donor["score"]
+        assert line["hyperparameters"]["learning_rate"] != donor["hyperparameters"]["learning_rate"]
+
+
+@pytest.mark.parametrize("num_envs", [1, 3, 4, 6])
+def test_members_learn_from_their_own_steps_alone_however_many_slots_there_are(tmp_path, num_envs):
+    members.TRACES.clear()
+    result = experiments.run_experiment(members.config(tmp_path, num_envs=num_envs))
+    traces, lines = list(members.TRACES), members.decisions(tmp_path)
+    assert (result.policy_lag_max, result.summary["stale_fraction"]) == (0, 0)
+    assert [members.state(tmp_path, member)["strays"] for member in range(4)] == [0] * 4
+    steps = [player["learner_steps"] for player in toy.saved(tmp_path).counters["players"]]
+    assert min(steps) > 0.8 * max(steps)
+
+    for before, line in zip(lines, lines[4:], strict=False):  # each score is that of the member's own bid
+        assert line["score"] == 3 * (int(before["hyperparameters"]["bid"]) - 200)
+    assert lines[0]["hyperparameters"] == {"bid": 0}
+    assert (lines[4]["decision"], lines[4]["score"]) == ("copied", -600)
+    assert members.state(tmp_path, 0)["origin"] in [members.state(tmp_path, m)["origin"] for m in (1, 2, 3)]
+
+    best = max(lines[-4:], key=lambda line: line["score"])
+    assert (result.summary["best_member"], result.eval_return_mean) == (best["member"], best["score"])
+    policies = [rltoolkit.load_policy(tmp_path, member=member, agent=Bidder()) for member in (0, 1, 2, 3, None)]
+    bids = [policy(np.zeros(2)) for policy in policies]
+    assert bids == [int(line["hyperparameters"]["bid"]) for line in [*lines[-4:], best]]
+
+    members.TRACES.clear()
+    experiments.run_experiment(members.config(tmp_path / "pair", 500, population=2, population_fraction=0))
+    assert traces == members.TRACES  # more members, and mutations, compile nothing more
+
+
+def test_a_member_that_mutates_to_a_learning_rate_of_0_keeps_its_donors_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(_ranges, "spread", lambda ranges, count, rng: [{"learning_rate": 1e-3}])
+    monkeypatch.setattr(_ranges, "mutate", lambda values, ranges, rng: {"learning_rate": 0.0})
+    agent = ppo.PPO(hidden_sizes=(4,), unroll_length=4, num_minibatches=1, num_epochs=1, final_learning_rate_scale=1)
+    settings = {"population": 2, "num_envs": 2, "population_period": 200, "tune": ["learning_rate:0:1"]}
+    config = toy.config(tmp_path, lambda seed: toy.Env(length=4), 201, agent, **settings)
+
+    def weights(member):
+        return {name: array.tolist() for name, array in members.state(tmp_path, member).items() if "/params/" in name}
+
+    copied, original = [], LearnerNode.copy
+
+    def copy(self, order):
+        copied.append((order.player, self.snapshot(order.donor).state))
+        return original(self, order)
+
+    monkeypatch.setattr(LearnerNode, "copy", copy)
+    monkeypatch.setattr(Standing, "is_clearly_below", lambda *_: not copied)
+    experiments.run_experiment(dataclasses.replace(config, max_num_actor_steps=300))
+    ((member, donor),) = copied
+    inherited = {name.removeprefix("state/agent/"): a.tolist() for name, a in donor.items() if "/params/" in name}
+    assert inherited == weights(member) != weights(1 - member)
+
+    before = toy.saved(tmp_path).counters["players"][member]
+    experiments.run_experiment(dataclasses.replace(config, max_num_actor_steps=380))
+    after = toy.saved(tmp_path).counters["players"][member]
+    assert after["version"] > before["version"] > before["copied_at"] > 0
+    assert weights(member) == inherited
+
+
+def test_a_population_resumes_whole_and_refuses_what_it_cannot_follow(tmp_path):
+    config = members.config(tmp_path, 1000, agent=Bidder(), population_fraction=0)
+    experiments.run_experiment(config)
+    lines, states = members.decisions(tmp_path), [members.state(tmp_path, member) for member in range(4)]
+    experiments.run_experiment(config)
+    assert members.decisions(tmp_path) == lines
+
+    experiments.run_experiment(dataclasses.replace(config, max_num_actor_steps=2000))
+    assert members.decisions(tmp_path)[: len(lines)] == lines
+    for member, old in enumerate(states):
+        bid, new = int(old["hyperparameters/bid"]), members.state(tmp_path, member)
+        assert (new["origin"], new["least"], new["most"]) == (old["origin"], bid, bid)
+        replay = toy.saved(tmp_path).read("replay_00000" + f".{member}" * bool(member))
+        assert 480 < len(replay["windows"]) < 520
+    for change in ({"population": 5}, {"agent": Bidder(bid=5)}, {"tune": []}, {"objective": "info/thrift"}):
+        with pytest.raises(InputError, match="cannot continue"):
+            experiments.run_experiment(dataclasses.replace(config, **change))
+
+
+@pytest.mark.parametrize("objective", ["info/thrift", "episode/thrift"])
+def test_the_users_own_objective_ranks_the_members(tmp_path, objective):
+    observers = [lambda episode: {"thrift": -episode.actions.mean()}]
+    result = experiments.run_experiment(members.config(tmp_path, 500, objective=objective, episode_observers=observers))
+    assert (result.summary["best_member"], members.decisions(tmp_path)[4]["score"]) == (0, 0)
+
+
+def test_each_member_learns_from_its_own_reward_weights_and_is_ranked_by_the_envs_reward(tmp_path):
+    config = members.config(tmp_path, 500, reward_weights=["bonus:0.5"], tune=["reward.bonus:1:50"])
+    experiments.run_experiment(config)
+    lines = members.decisions(tmp_path)
+    assert len({line["hyperparameters"]["reward.bonus"] for line in lines}) == 4
+    for member, line in enumerate(lines[-4:]):
+        assert (line["decision"], line["score"]) == ("kept", -600)
+        weight = line["hyperparameters"]["reward.bonus"]
+        assert members.state(tmp_path, member)["reward"] == pytest.approx(-200 + 2 * weight)
+
+
+def test_a_reward_weight_needs_no_population_and_follows_the_config_on_a_resume(tmp_path):
+    for steps, weight in ((100, 1), (200, 3)):
+        config = toy.config(tmp_path, lambda seed: members.Auction(), steps, Bidder(max_lag=0))
+        experiments.run_experiment(dataclasses.replace(config, reward_weights=[f"bonus:{weight}"]))
+        assert members.state(tmp_path, 0)["reward"] == -200 + 2 * weight
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"population_period": 2400}, "would end before its first selection"),
+        ({"tune": ["bud"]}, "no hyperparameter 'bud' to tune. Did you mean 'bid'"),
+        ({"tune": ["batch_size:1:9"]}, "Bidder.batch_size cannot be tuned during a run. These can: bid"),
+        ({"tune": ["bid:5:1"]}, "'bid:5:1' is empty"),
+        ({"tune": ["bid:1"]}, "as bid:LOW:HIGH"),
+        ({"tune": ["bid:1:200"]}, "bid must be at most 99"),
+        ({"tune": ["reward.bonus:0:1"]}, "reward_weights=bonus:WEIGHT"),
+        ({"tune": ["bid"], "population": 1}, "need a population"),
+        ({"opponents": "past"}, "needs a multi-agent env"),
+        ({"objective": "rating"}, "needs members to meet"),
+        ({"objective": "info/thrifty"}, "ended without that number. Did you mean 'info/thrift'"),
+        ({"reward_weights": ["bonsu:1"], "steps": 20_000, "num_envs": 64}, "names 'bonsu'.*Check the name"),
+    ],
+)
+def test_bad_population_settings_are_refused(tmp_path, settings, message):
+    with pytest.raises(InputError, match=message):
+        experiments.run_experiment(members.config(tmp_path, **settings))
+
+
+@pytest.mark.parametrize("name", sorted(set(_registry.AGENTS) - {"apex", "qr_dqn"}))
+def test_every_tunable_hyperparameter_can_be_traced(name):
+    agent = _registry.agent_class(name)(**_registry.preset(name, [])["agent"])
+    agent = dataclasses.replace(agent, munchausen=True) if name == "dqn" else agent
+    factory = NamedEnvironment(_registry.preset(name, [])["env_name"])
+    plan = _preflight.make_plan(toy.config(None, factory, agent=agent, population=2), "local")
+    model = Model(agent, to_batched(factory(0)).spec, None, plan.rules.tuned)
+    rows, heads = np.zeros((4, plan.schema.length), plan.schema.row), np.zeros(4, plan.schema.head)
+
+    def update(state, fields):
+        batch = model.row_format.assemble(fields, jax.numpy)
+        return model.agent.update(model.networks, state, batch, jax.random.key(0), Context(0.0, 0.0)).state
+
+    state = jax.eval_shape(update, model.state_shapes, columns(rows, heads, np.ones(4)))
+    assert {"learning_rate", "discount"} <= set(state.hyperparameters)
+
+
+def check_distributed(workdir):
+    assert toy.summary(workdir)["status"] == "finished"
+    lines = members.decisions(workdir)
+    assert lines[4]["decision"] == "copied"
+    assert members.state(workdir, 0)["origin"] in [members.state(workdir, m)["origin"] for m in (1, 2, 3)]
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize("agent", [Bidder(max_lag=1), Bidder()])
+def test_a_population_runs_under_local_mp(tmp_path, agent):
+    experiments.run_distributed(members.config(tmp_path, 6000, agent=agent, population_period=2500), 2)
+    check_distributed(tmp_path)
+    assert agent.max_lag is None or [members.state(tmp_path, m)["strays"] for m in range(4)] == [0] * 4
+
+
+@pytest.mark.ray
+def test_a_population_runs_under_ray(tmp_path):
+    body = """
+import pathlib
+from rltoolkit import experiments
+from tests.experiments.population import members
+experiments.run_distributed(members.config(pathlib.Path("run")), 2, launcher="ray")
+"""
+    command, options = toy.script(tmp_path, body)
+    subprocess.run(isolated(command), cwd=tmp_path, check=True, **options)
+    check_distributed(tmp_path / "run")
