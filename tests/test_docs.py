@@ -1,39 +1,56 @@
-"""The manual's samples run, its links lead somewhere, and it lists the public API."""
+"""The manual's samples run, its flags exist, its links lead somewhere, and it lists the public API."""
 
-import importlib
 import pathlib
 import re
 
+import pytest
+
+from tests import test_interface
+
 ROOT = pathlib.Path(__file__).parents[1]
-RUNNING = (ROOT / "docs" / "running.md").read_text()
+PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
+SAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in sorted(PAGES.items())}
+ELSEWHERE = ("docs/new-agent.md",)  # tests/agents/test_new_agent.py
 
 
-def test_the_samples_on_running_experiments_run(tmp_path, monkeypatch):
+def sample_pages():
+    for name, samples in SAMPLES.items():
+        if samples and name not in ELSEWHERE:
+            yield pytest.param(name, marks=[pytest.mark.launchpad] * ("run_distributed(" in "".join(samples)))
+
+
+@pytest.mark.parametrize("page", sample_pages())
+def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = {}
-    for sample in re.findall(r"```python\n(.*?)```", RUNNING, re.DOTALL):
-        exec(sample, names)
-    assert names["result"].status == "finished"
-    assert names["policy"](names["observation"]) in (0, 1)
+    code = "\n".join(SAMPLES[page])
+    exec(code, {"__name__": "__main__"})
+    statuses = [re.search(r'"status": "(\w+)"', path.read_text())[1] for path in tmp_path.rglob("summary.json")]
+    assert set(statuses) == ({"finished"} if "experiments.run_" in code else set())
+
+
+def test_the_flags_of_every_command_line_exist():
+    known = test_interface.flags()
+    lines = [line for text in PAGES.values() for line in re.findall(r"^rltoolkit (.*?)(?:#|$)", text, re.MULTILINE)]
+    everywhere = {flag for flags in known.values() for flag in flags} | {"help"}
+    assert len(lines) > 10
+    for line in lines:
+        assert line.split()[0] in known, line
+        assert set(re.findall(r" --([\w.]+)", line)) <= everywhere, line
 
 
 def test_links_between_pages_lead_somewhere():
-    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
-    links = [(page, link) for page in pages for link in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())]
+    links = [(name, link) for name, text in PAGES.items() for link in re.findall(r"\]\((?!http)([^)]+)", text)]
     assert len(links) > 10
-    assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+    for name, link in links:
+        path, _, anchor = link.partition("#")
+        target = (ROOT / name).parent / path if path else ROOT / name
+        assert target.exists(), f"{name}: {link}"
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link
 
 
 def test_the_listed_api_is_the_public_one():
-    listed = {
-        module: re.findall(r"`(\w+)`", names)
-        for module, names in re.findall(r"^\| `(rltoolkit[\w.]*)` \| (.*) \|$", RUNNING, re.MULTILINE)
-    }
-    public = {}
-    for path in (ROOT / "rltoolkit").rglob("*.py"):
-        parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
-        if not any(part.startswith("_") for part in parts):
-            module = importlib.import_module(".".join(parts))
-            assert all(hasattr(module, name) for name in module.__all__)
-            public[module.__name__] = module.__all__
-    assert listed == {module: names for module, names in public.items() if names}
+    rows = re.findall(r"^\| `(rltoolkit[\w.]*)` \| (.*) \|$", PAGES["docs/api.md"], re.MULTILINE)
+    listed = {module: re.findall(r"`(\w+)`", names) for module, names in rows}
+    assert listed == {module.__name__: module.__all__ for module in test_interface.public_modules() if module.__all__}
