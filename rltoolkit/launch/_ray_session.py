@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import logging
 import os
+import pathlib
 import signal
 import socket
 import sys
@@ -12,9 +13,9 @@ from collections.abc import Iterator, Mapping
 
 from rltoolkit import _background
 from rltoolkit._errors import InputError, RunError
-from rltoolkit.launch import _ray_daemon
+from rltoolkit.launch import _output, _ray_daemon
 
-_JOIN_SECONDS = 30
+_JOIN_SECONDS = 60
 
 
 def require(address: str | None) -> None:
@@ -66,16 +67,19 @@ def connect(address: str | None, timeout: float) -> Iterator[None]:
 def _join(address: str) -> None:
     import ray
 
-    # Both are cached, and an earlier run in this process had another token.
+    # These are cached: the user's program may have imported Ray before, and an earlier run had another token.
+    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
-    # Or Ray would print its own report of each death, amid ours.
-    ray._private.worker.listen_error_messages = lambda *arguments: None
-    with _signals_kept():  # in a thread, because it retries a head that refuses it for many minutes
-        joining = _background.start(
-            "join Ray", lambda: ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
-        )
-        joining.result(_JOIN_SECONDS)
+    ray._private.worker.listen_error_messages = lambda *arguments: None  # its reports of deaths would repeat ours
+
+    def join() -> None:
+        head = ray._private.services.canonicalize_bootstrap_address(address)
+        ray._raylet.GcsClient(address=head)  # raises at once on a wrong token, which `init` would try again and again
+        ray.init(head, log_to_driver=False, logging_level=logging.ERROR)
+
+    with _signals_kept(), _output.native_stderr_to(pathlib.Path(os.devnull)):
+        _background.start("join Ray", join).result(_JOIN_SECONDS)
 
 
 def _explain(error: Exception, address: str | None) -> Exception:

@@ -33,7 +33,8 @@ def is_compiling(frame: FrameType | None) -> bool:
         "trace_to_jaxpr_dynamic",
         "lower_sharding_computation",
     }
-    return inside(frame, _COMPILER) and any(f.f_code.co_name in compilers for f, _ in traceback.walk_stack(frame))
+    names = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
+    return "wait_for_compile" in names or (inside(frame, _COMPILER) and bool(names & compilers))
 
 
 def describe_hang(name: str, seconds: float, starting: bool, stack: str) -> str:
