@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltoolkit.agents import _jax
+from rltoolkit.agents import _compile, _jax
 from rltoolkit.agents._model import Model, blank_step
 from rltoolkit.agents._protocol import Context
 from rltoolkit.environment_loop import Decision
@@ -37,7 +37,7 @@ class Actor:
         self.reseed(seed)
         self.set_progress(0, 0.0)
         step = blank_step(model.env_spec, self._num_envs)
-        self._act = _jax.jit(self.act).lower(model.policy_shapes, self._memory, step, self._context).compile()
+        self._act = _compile.now(self.act, model.policy_shapes, self._memory, step, self._context)
 
     def reseed(self, seed: int) -> None:
         """Forgets all memory and starts a new random stream."""

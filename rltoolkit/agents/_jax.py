@@ -7,22 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltoolkit.agents import _compilation_cache
+from rltoolkit.agents import _compile
 from rltoolkit.specs import Array, Tree
 
 # Every result is read at once, so handing a call to another thread only adds latency.
 jax.config.update("jax_cpu_enable_async_dispatch", False)
 
-
-def jit(function: Callable[..., Any]) -> Any:
-    """`jax.jit` with a cache on disk, and with XLA's older CPU runtime where it still exists.
-
-    That runtime compiles a whole program into one function. The newer one dispatches each operation, which
-    makes a small gradient step half as slow again.
-    """
-    _compilation_cache.enable()
-    options = {"xla_cpu_use_thunk_runtime": False} if jax.__version_info__ < (0, 7) else None
-    return jax.jit(function, compiler_options=options)
+_CHANNELS_LAST = jax.lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWIO", "NHWC"))
 
 
 def key_data(seed: int | list[int]) -> np.ndarray:
@@ -44,15 +35,36 @@ def where(condition: Array, chosen: Tree, others: Tree) -> Tree:
     return jax.tree.map(select, chosen, others)
 
 
+def total(values: Array) -> Array:
+    """The sum of all elements. A large matrix is summed by columns first, which a CPU does ten times as fast."""
+    if values.ndim > 1 and values.size >= 2**14:
+        values = jax.lax.optimization_barrier(values.reshape(-1, values.shape[-1]).sum(axis=0))
+    return values.sum()
+
+
+def all_finite(arrays: Tree) -> Array:
+    """Zero times a number is zero only if the number is finite."""
+    floats = [leaf for leaf in jax.tree.leaves(arrays) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
+    return jnp.equal(sum(total(0 * leaf) for leaf in floats), 0)
+
+
 def slow_in_loops(function: Callable[..., Any], *arguments: Any) -> bool:
-    """Whether the function convolves on a CPU, where a convolution's gradient is ten times slower in a loop."""
-    return "conv_general_dilated" in str(jax.make_jaxpr(function)(*arguments)) and jax.default_backend() == "cpu"
+    """Whether the function convolves on a CPU in a layout other than channels last, as `hk.Conv2D`'s gradient does.
+
+    XLA converts such layouts only outside loops and branches. Inside one they are ten times slower.
+    """
+    layouts = [
+        equation.params["dimension_numbers"]
+        for equation, _ in _compile.operations(jax.make_jaxpr(function)(*arguments))
+        if equation.primitive.name == "conv_general_dilated"
+    ]
+    return any(layout != _CHANNELS_LAST for layout in layouts) and jax.default_backend() == "cpu"
 
 
 def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Tree, inputs: Tree) -> tuple[Any, Any]:
     """`jax.lax.scan` for gradient steps: unrolled if a loop would be slow."""
-    unroll = slow_in_loops(function, carry, jax.tree.map(lambda leaf: leaf[0], inputs))
-    return jax.lax.scan(function, carry, inputs, unroll=unroll)
+    step = jax.jit(function)  # so that it is traced once
+    return jax.lax.scan(step, carry, inputs, unroll=slow_in_loops(step, carry, jax.tree.map(lambda x: x[0], inputs)))
 
 
 def named_arrays(arrays: Tree) -> dict[str, Any]:

@@ -1,12 +1,13 @@
 """The one learner, which applies every agent's updates and lets no non-finite one through."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltoolkit.agents import _jax
+from rltoolkit.agents import _compile, _jax
 from rltoolkit.agents._devices import Devices
 from rltoolkit.agents._model import Model
 from rltoolkit.agents._protocol import Context
@@ -58,22 +59,14 @@ class Learner:
         self._model, self._batch_size = model, batch_size
         self._metric_names: list[str] = []
         self._gradient_steps = 1
-        self.devices, self._init = Devices(batch_size), _jax.jit(model.init)
+        self.devices, self._init = Devices(batch_size), _compile.now(model.init, _jax.key_data(0), runs_once=True)
         self.learned = self.initial(seed)
-        self._jitted = _jax.jit(self._updates)
-
-        schema, scalars = model.row_format.schema, np.zeros(4, np.float32)
-
-        def arguments(updates: int) -> tuple[Any, ...]:
-            count = updates * batch_size
-            rows, heads = np.zeros((count, schema.length), schema.row), np.zeros(count, schema.head)
-            fields = self._batches(rows, heads, np.ones(count))
-            return self.learned.state, self.learned.key_data, fields, scalars
-
+        self._traced_update = jax.jit(self._update)  # so that it is traced once
         self._together = model.table.updates_per_step
-        if self._together > 1 and _jax.slow_in_loops(self._updates, *arguments(1)):
+        if self._together > 1 and _jax.slow_in_loops(self._updates, *self._blank_arguments(1)):
             self._together = 1
-        self._compiled = {self._together: self._jitted.lower(*arguments(self._together)).compile()}
+        self._compiled: dict[int, Callable[..., _Result]] = {}
+        self._program(self._together)
 
     def initial(self, seed: int) -> Learned:
         """What there is before any learning."""
@@ -92,7 +85,7 @@ class Learner:
             part = parts.pop(0)
             updates = (part.stop - part.start) // self._batch_size
             fields = self._batches(sample.rows[part], sample.heads[part], sample.probabilities[part])
-            result = self._compiled.get(updates, self._jitted)(state, key_data, fields, scalars)
+            result = self._program(updates)(state, key_data, fields, scalars)
             reported = np.asarray(result.numbers)
             if reported[0]:
                 state, key_data = result.state, result.key_data
@@ -116,30 +109,24 @@ class Learner:
         lag = int(max((reported[1] for reported in numbers), default=0))
         return Outcome(metrics, np.concatenate(keys), np.concatenate(priorities), applied, lag)
 
+    def _program(self, updates: int) -> Callable[..., _Result]:
+        if updates not in self._compiled:
+            self._compiled[updates] = _compile.in_background(self._updates, *self._blank_arguments(updates))
+        return self._compiled[updates]
+
+    def _blank_arguments(self, updates: int) -> tuple[Any, ...]:
+        schema, count = self._model.row_format.schema, updates * self._batch_size
+        rows, heads = np.zeros((count, schema.length), schema.row), np.zeros(count, schema.head)
+        batches = self._batches(rows, heads, np.ones(count))
+        return self.learned.state, self.learned.key_data, batches, np.zeros(4, np.float32)
+
     def _batches(self, *parts: np.ndarray) -> dict[str, Array]:
         """The fields of some windows, as [updates, batch, ...]."""
         return self.devices.split(columns(*[part.reshape(-1, self._batch_size, *part.shape[1:]) for part in parts]))
 
     def _updates(self, state: Tree, key_data: Array, batches: dict[str, Array], scalars: Array) -> _Result:
-        model, sampler = self._model, self._model.table.sampler
-        context = Context(scalars[0], scalars[1])
-        version, valid_from = jax.lax.bitcast_convert_type(scalars[2:], jnp.int32)
-
         def update(state: Tree, inputs: tuple[dict[str, Array], Array]) -> tuple[Tree, Any]:
-            batch = model.row_format.assemble(inputs[0], jnp)
-            if isinstance(sampler, Queue):
-                batch = batch._replace(mask=batch.mask & (batch.version >= valid_from))
-            lag = jnp.where(batch.mask, version - batch.version, 0)
-            metrics = {"batch_lag": lag.sum() / jnp.maximum(batch.mask.sum(), 1)}
-            if isinstance(sampler, Queue):
-                fresh = batch.mask & (lag <= sampler.max_lag)
-                metrics["stale_fraction"] = (batch.mask & ~fresh).sum() / jnp.maximum(batch.mask.sum(), 1)
-                batch = batch._replace(mask=fresh)
-            result = model.agent.update(model.networks, state, batch, inputs[1], context)
-            metrics.update(result.metrics)
-            self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps
-            values = jnp.stack([jnp.mean(metrics[name], dtype=jnp.float32) for name in self._metric_names])
-            return result.state, (values, lag.max(), result.priorities)
+            return self._traced_update(state, *inputs, scalars)
 
         count = len(batches["probability"])
         keys = jax.random.split(_jax.wrap_key(key_data), count + 1)
@@ -148,6 +135,24 @@ class Learner:
             values, lags, priorities = jax.tree.map(lambda leaf: leaf[None], outputs)
         else:
             state, (values, lags, priorities) = jax.lax.scan(update, state, (batches, keys[:-1]))
-        finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves((state, values, priorities))]).all()
+        finite = _jax.all_finite((state, values, priorities))
         numbers = jnp.concatenate([jnp.stack([finite, lags.max()]).astype(jnp.float32), values.mean(axis=0)])
         return self.devices.gather(_Result(state, jax.random.key_data(keys[-1]), numbers, priorities))
+
+    def _update(self, state: Tree, fields: dict[str, Array], key: Array, scalars: Array) -> tuple[Tree, Any]:
+        model, sampler = self._model, self._model.table.sampler
+        version, valid_from = jax.lax.bitcast_convert_type(scalars[2:], jnp.int32)
+        batch = model.row_format.assemble(fields, jnp)
+        if isinstance(sampler, Queue):
+            batch = batch._replace(mask=batch.mask & (batch.version >= valid_from))
+        lag = jnp.where(batch.mask, version - batch.version, 0)
+        metrics = {"batch_lag": lag.sum() / jnp.maximum(batch.mask.sum(), 1)}
+        if isinstance(sampler, Queue):
+            fresh = batch.mask & (lag <= sampler.max_lag)
+            metrics["stale_fraction"] = (batch.mask & ~fresh).sum() / jnp.maximum(batch.mask.sum(), 1)
+            batch = batch._replace(mask=fresh)
+        result = model.agent.update(model.networks, state, batch, key, Context(scalars[0], scalars[1]))
+        metrics.update(result.metrics)
+        self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps
+        values = jnp.stack([jnp.mean(metrics[name], dtype=jnp.float32) for name in self._metric_names])
+        return result.state, (values, lag.max(), result.priorities)

@@ -3,8 +3,10 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import optax
 
+from rltoolkit.agents import _jax
 from rltoolkit.specs import Array, Tree
 
 
@@ -21,7 +23,8 @@ class Adam:
 
     def step(self, params: Tree, gradients: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState]:
         if self.max_gradient_norm is not None:
-            scale = self.max_gradient_norm / jax.numpy.maximum(optax.tree.norm(gradients), self.max_gradient_norm)
+            norm = jnp.sqrt(sum(_jax.total(leaf**2) for leaf in jax.tree.leaves(gradients)))
+            scale = self.max_gradient_norm / jnp.maximum(norm, self.max_gradient_norm)
             gradients = optax.tree.scale(scale, gradients)
         direction, state = optax.scale_by_adam(eps=self.epsilon).update(gradients, state)
         return optax.tree.add_scale(params, -self.learning_rate, direction), state

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rltoolkit._errors import InputError
-from rltoolkit.agents import _jax
+from rltoolkit.agents import _compile, _jax
 from rltoolkit.agents._model import Model
 from rltoolkit.agents._protocol import Context
 from rltoolkit.replay._rows import Chunk, columns
@@ -46,7 +46,7 @@ class InitialPriorities:
         self._key_data = _jax.key_data([seed, 1])
         fields = columns(np.zeros((size, schema.length), schema.row), np.zeros(size, schema.head), np.ones(size))
         arguments = model.policy_shapes, self._key_data, fields, np.zeros(2, np.float32)
-        self._compiled = _jax.jit(priorities).lower(*arguments).compile()
+        self._compiled = _compile.in_background(priorities, *arguments)
 
     def __call__(self, policy: Tree, chunk: Chunk, env_steps: int, progress: float) -> np.ndarray:
         """One priority for each window of the chunk."""

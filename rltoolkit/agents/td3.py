@@ -113,7 +113,7 @@ class TD3(Checked):
 
         # Delayed updates (section 5.2).
         due = state.steps % self.delay == 0
-        if _jax.slow_in_loops(policy_loss, state.policy):  # and so in a branch
+        if _jax.slow_in_loops(jax.grad(policy_loss), state.policy):  # and so in a branch
             state = _jax.where(due, improve(), state)
         else:
             state = jax.lax.cond(due, improve, lambda: state)

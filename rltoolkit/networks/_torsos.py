@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import tree
 
+from rltoolkit.networks._convolution import conv2d
 from rltoolkit.specs import Array, ArraySpec, Tree
 
 ImageNetwork = Literal["nature", "small", "sample_factory", "resnet"]
@@ -88,15 +89,15 @@ def _convolve(image: Array, network: ImageNetwork, activation: Callable) -> Arra
         return _resnet(image, activation)
     side = min(image.shape[1:3])
     for channels, kernel, stride in _CONVOLUTIONS[network] if side >= 36 else [(16, 3, 1)] if side >= 5 else []:
-        image = activation(hk.Conv2D(channels, kernel, stride, padding="VALID")(image))
+        image = activation(conv2d(image, channels, kernel, stride))
     return image
 
 
 def _resnet(image: Array, activation: Callable) -> Array:
     """IMPALA's 15 convolutions (Espeholt et al., 2018, figure 3)."""
     for channels in (16, 32, 32):
-        image = hk.max_pool(hk.Conv2D(channels, 3)(image), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        image = hk.max_pool(conv2d(image, channels, 3, padding=1), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
         for _ in range(2):
-            inner = hk.Conv2D(channels, 3)(activation(image))
-            image += hk.Conv2D(channels, 3)(activation(inner))
+            inner = conv2d(activation(image), channels, 3, padding=1)
+            image += conv2d(activation(inner), channels, 3, padding=1)
     return activation(image)

@@ -3,7 +3,9 @@ import jax
 import numpy as np
 import pytest
 
+from rltoolkit.agents._jax import slow_in_loops
 from rltoolkit.networks import default_torso
+from rltoolkit.networks._convolution import conv2d
 from rltoolkit.specs import ArraySpec, zeros
 
 
@@ -36,3 +38,16 @@ def test_each_part_of_a_nested_observation_is_encoded_by_its_spec():
     }
     observation = {"a": (np.int32([1]), np.int8([[1, 0]])), "b": np.uint8([[50]]), "c": np.float32([[[7], [-3]]])}
     assert jax.jit(default_torso(specs, []).function)(observation).tolist() == [[0, 0, 1, 1, 0, 0.25, 7, -3]]
+
+
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(4, 3, 0), (3, 1, 1)])
+def test_the_convolution_is_haikus_but_its_gradient_may_go_in_a_loop(kernel, stride, padding):
+    image = np.random.default_rng(0).normal(size=(2, 12, 11, 3)).astype(np.float32)
+    ours = hk.transform(lambda x: (conv2d(x, 5, kernel, stride, padding) ** 2).mean())
+    theirs = hk.transform(lambda x: (hk.Conv2D(5, kernel, stride, padding=[(padding, padding)] * 2)(x) ** 2).mean())
+    w = image[0, :kernel, :kernel, :, None] * np.arange(5, dtype=np.float32)
+    params = {"conv2_d": {"w": w, "b": np.arange(5, dtype=np.float32)}}
+    gradients = [jax.value_and_grad(each.apply, (0, 2)) for each in (ours, theirs)]
+    found, expected = (jax.jit(gradient)(params, None, image) for gradient in gradients)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected)
+    assert [slow_in_loops(gradient, params, None, image) for gradient in gradients] == [False, True]

@@ -1,0 +1,21 @@
+"""Keeps a compiled program's scratch memory between calls."""
+
+import ctypes
+import platform
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_SMALL, _LARGEST = 2**24, 2**30
+_kept = _SMALL  # below this, glibc adapts by itself
+
+
+def keep(num_bytes: int) -> None:
+    """Has glibc reuse blocks up to this size.
+
+    XLA allocates its scratch memory anew for each call, and glibc maps a large block afresh each time. Faulting
+    those pages in took over a quarter of an update on Atari frames.
+    """
+    global _kept
+    if num_bytes > _kept and platform.libc_ver()[0] == "glibc":
+        _kept, mallopt = num_bytes, ctypes.CDLL(None).mallopt
+        if mallopt(_M_MMAP_THRESHOLD, min(num_bytes, _LARGEST)):
+            mallopt(_M_TRIM_THRESHOLD, min(3 * num_bytes, 2 * _LARGEST - 1))
