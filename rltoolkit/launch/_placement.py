@@ -19,7 +19,7 @@ def describe(wanted: Amounts) -> str:
         f"{amount / 1e9:,.1f} GB of memory" if name == "memory" else f"{amount:g} {name}{'s' * (amount != 1)}"
         for name, amount in wanted.items()
     ]
-    return " and ".join(parts) or "a process"
+    return " and ".join(parts)
 
 
 def check(nodes: Sequence[NodeSpec], hosts: Mapping[str, Amounts], home: str) -> None:

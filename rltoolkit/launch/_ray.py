@@ -129,9 +129,8 @@ class RayLauncher:
         start = self._starts[name]
         if start.host or start.life.done():
             return None
-        if not self._on_cluster:
-            return "Ray to start its process"
-        return f"a host with {_placement.describe(_placement.amounts(start.spec.needs))} free"
+        wanted = self._on_cluster and _placement.describe(_placement.amounts(start.spec.needs))
+        return f"a host with {wanted} free" if wanted else "Ray to start its process"
 
     def outage(self) -> str | None:
         now, question = time.monotonic(), self._head_question

@@ -20,7 +20,7 @@ def isolated_test(body):
     def test(tmp_path):
         load = f"runpy.run_path({body.__code__.co_filename!r})[{body.__name__!r}].__wrapped__"
         command = [sys.executable, "-c", f"import pathlib, runpy; {load}(pathlib.Path.cwd())"]
-        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
+        environment = {**os.environ, "PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path)}
         assert subprocess.run(cluster_hosts.isolated(command), cwd=tmp_path, env=environment).returncode == 0
 
     return pytest.mark.timeout(300)(pytest.mark.ray(test))
