@@ -14,7 +14,7 @@ from rltoolkit import _background
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.launch._janitor import SCRATCH
-from rltoolkit.replay import EmbeddedReplay, Table
+from rltoolkit.replay import EmbeddedReplay, Prioritized, Table
 from rltoolkit.replay._rows import Chunk, Sample, Writer
 from rltoolkit.replay._shards import Shards
 
@@ -100,7 +100,9 @@ class ReplayNode:
 
 def reader(plan: Plan, shards: list[Any], member: int) -> Any:
     """A member's whole table, for the learner."""
-    tables = [connect(plan, shard, member, "learner") for shard in shards]
+    # Prioritised windows are an item each. Small ones cost half as much when drawn in the server's own process.
+    in_bulk = isinstance(plan.table.sampler, Prioritized) and not plan.schema.shares_rows(plan.table)
+    tables = [_ThroughNode(s, member, "learner") if in_bulk else connect(plan, s, member, "learner") for s in shards]
     return tables[0] if len(tables) == 1 else Shards(tables)
 
 
