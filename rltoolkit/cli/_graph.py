@@ -29,7 +29,8 @@ def command(argv: Sequence[str]) -> None:
     config, launch = _train.make_config(agent_name, flags), flags._launch
     if launch.run_distributed:
         launcher = _run._choose_launcher(launch.launcher, launch.ray_address, launch.lp_launch_type or "local_mp")
-        plan = _preflight.make_plan(config, launcher, launch.num_actors or 2)
+        # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
+        plan = _preflight.make_plan(config, launcher, launch.num_actors or 2, on_cluster=True)
     else:
         plan = _preflight.make_plan(config, _plan.LOCAL)
     graph, title = _graph.make_graph(config, plan), plan.title.removesuffix(f" in {plan.workdir}")

@@ -14,11 +14,10 @@ from typing import Any, Literal
 from rltoolkit._errors import InputError, RunError, suggest
 from rltoolkit._fields import Checked, param, parse, type_of
 from rltoolkit.agents import _registry
-from rltoolkit.cli import _flags, _train
-from rltoolkit.tools import _search
-
-if typing.TYPE_CHECKING:
-    from rltoolkit.tools._sweep import Trial
+from rltoolkit.cli import _flags, _slurm, _train
+from rltoolkit.experiments._resources import usable_cores
+from rltoolkit.tools import _jobs, _runs, _search, _sweep
+from rltoolkit.tools._sweep import Trial
 
 _USAGE = """usage: rltoolkit sweep NAME --vary.FLAG=VALUES... [FLAGS]
 
@@ -27,7 +26,8 @@ Trains once for each point of a search and each seed, and ranks the points. The 
   --vary.agent.n_step=1,3,5                  these values
   --vary.agent.hidden_sizes=64,64            one value of a flag that takes a list; repeat it for each
   --vary.agent.discount=0.9..0.999           a range, with --trials
-  --vary.agent.learning_rate=log:1e-4..1e-2  likewise, uniform in the logarithm"""
+  --vary.agent.learning_rate=log:1e-4..1e-2  likewise, uniform in the logarithm
+  --sbatch.time=2:00:00                      with --slurm, any long option of sbatch"""
 _NOT_VARIED = {"seed": "Use --seeds.", **dict.fromkeys(("workdir", "config", "overwrite"), "Give it one value.")}
 _MOST_TRIALS = 10_000
 
@@ -42,26 +42,26 @@ class Options(Checked):
     )
     jobs: int | None = param(None, "Runs at a time. None: one for each core, or one if they are distributed.", low=1)
     slurm: bool = param(False, "Submit the unfinished runs as a Slurm array. Run the command again for the table.")
-    sbatch: str = param("", 'Options for sbatch, as in --sbatch="--partition=cpu --time=60".')
     dry_run: bool = param(False, "Start nothing: list the unfinished runs, and show the table so far.")
 
 
 def command(argv: Sequence[str]) -> None:
     own = _flags.flags_of(Options)
     agent_name, rest = _train.split_agent(argv, _USAGE, own)
-    given = _train.read_given(agent_name, [word for word in rest if not word.startswith("--vary")], _USAGE, own)
+    varied, sbatch = ([word for word in rest if word.startswith(prefix)] for prefix in ("--vary", _slurm._SBATCH))
+    given = _train.read_given(agent_name, [word for word in rest if word not in varied + sbatch], _USAGE, own)
     if "seed" in given:
         given.setdefault("seeds", (given["seed"],))
     options = Options(**{name: given.pop(name) for name in own if name in given})
-    space = _read_space([word for word in rest if word.startswith("--vary")], agent_name)
+    if sbatch and not options.slurm:
+        raise InputError(f"{sbatch[0]} is for a sweep on Slurm. Add --slurm, or leave it out.")
+    space = _read_space(varied, agent_name)
     folder = pathlib.Path(given.pop("workdir", None) or _default_folder(agent_name, given)).expanduser()
     trials = [
         _trial(agent_name, given, point, seed, folder)
         for point in _points(space, options)
         for seed in dict.fromkeys(options.seeds)
     ]
-    from rltoolkit.tools import _sweep
-
     if not given.get("overwrite"):
         for trial in trials:
             trial.check_folder()
@@ -69,20 +69,12 @@ def command(argv: Sequence[str]) -> None:
     print(f"{len(trials)} runs in {folder}, of which {len(trials) - len(pending)} have finished.", flush=True)
     failed = []
     if pending and options.slurm:
-        _submit(pending, folder, options)
+        _submit(pending, folder, sbatch, options.dry_run)
     elif options.dry_run:
         print("".join(f"  {shlex.join(trial.command)}\n" for trial in pending), end="")
     elif pending:
-        failed = _run(pending, options.jobs or (1 if given.get("run_distributed") else _cores()))
-    rows = _sweep.rank(trials, options.rank_by)
-    if any(row.score for row in rows):
-        print(
-            f"\n{_sweep.as_table(rows, options.rank_by)}" + "\n± is the 95% confidence interval." * (rows[0].seeds > 1)
-        )
-        if not options.dry_run:
-            _sweep.write_csv(rows, options.rank_by, folder / "results.csv")
-    elif any(trial.summary() for trial in trials):
-        print(f"No run has a value of {options.rank_by}. Choose another with --rank_by.")
+        failed = _run(pending, options.jobs or (1 if given.get("run_distributed") else usable_cores()))
+    _show_ranking(trials, options, folder)
     if failed:
         ending = "\n".join(failed[0].log.read_text(errors="replace").splitlines()[-5:])
         raise RunError(
@@ -90,14 +82,20 @@ def command(argv: Sequence[str]) -> None:
         )
 
 
+def _show_ranking(trials: Sequence[Trial], options: Options, folder: pathlib.Path) -> None:
+    rows = _sweep.rank(trials, options.rank_by)
+    if rows[0].score:
+        print(f"\n{_sweep.as_table(rows, options.rank_by)}")
+        if any(row.scored > 1 for row in rows):
+            print("± is the 95% confidence interval over seeds.")
+        if not options.dry_run:
+            _sweep.write_csv(rows, options.rank_by, folder / "results.csv")
+    elif any(trial.summary() for trial in trials):
+        print(f"No run has a value of {options.rank_by}. Choose another with --rank_by.")
+
+
 def _default_folder(agent_name: str, given: dict[str, Any]) -> str:
     return "runs/" + re.sub(r"[^\w.-]", "_", f"sweep_{agent_name}_{_train.make_flags(agent_name, given).env_name}")
-
-
-def _cores() -> int:
-    from rltoolkit.experiments._resources import usable_cores
-
-    return usable_cores()
 
 
 def _read_space(words: Sequence[str], agent_name: str) -> _search.Space:
@@ -140,22 +138,22 @@ def _points(space: _search.Space, options: Options) -> list[dict[str, Any]]:
     return _search.grid(space)
 
 
-def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: int, sweep: pathlib.Path) -> "Trial":
+def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: int, sweep: pathlib.Path) -> Trial:
     """Its folder is named after its values, so that a search can grow without moving any."""
-    from rltoolkit.tools._sweep import Trial
-
     shown = {flag: _flags.as_text(value) for flag, value in point.items()}
     plain = ",".join(f"{flag.removeprefix('agent.')}={text}" for flag, text in sorted(shown.items())) or "defaults"
     name = re.sub(r"[^\w.,=+-]", "_", plain)[:150]
     if name != plain:
         name += f"_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
-    values = given | point | {"seed": seed, "workdir": str(sweep / name / f"seed_{seed}")}
+    folder = sweep / name / f"seed_{seed}"
+    values = given | point | {"seed": seed, "workdir": str(folder)}
     flags = _train.make_flags(agent_name, values)
     config: Any = _train.make_config(agent_name, flags)
+    settings = _runs.essentials(dataclasses.asdict(config._settings()))
     words = [f"--{flag}={_flags.as_text(value)}" for flag, value in values.items() if flag != "overwrite"]
     return Trial(
         point=shown,
-        folder=pathlib.Path(values["workdir"]),
+        folder=folder,
         command=[
             sys.executable,
             "-m",
@@ -166,28 +164,21 @@ def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: 
             *["--overwrite"] * flags._launch.overwrite,
         ],
         num_steps=config.max_num_actor_steps,
-        identity={"agent": dataclasses.asdict(config.agent), "env_name": flags.env_name, "num_envs": config.num_envs},
+        identity={"agent": dataclasses.asdict(config.agent), "env_name": flags.env_name, **settings},
     )
 
 
-def _submit(trials: Sequence["Trial"], folder: pathlib.Path, options: Options) -> None:
-    from rltoolkit.cli._slurm import submit_array
-
-    try:
-        sbatch_options = shlex.split(options.sbatch)
-    except ValueError as error:
-        raise InputError(f"Cannot read --sbatch={options.sbatch!r}: {error}.") from None
-    job = submit_array([trial.command for trial in trials], folder, sbatch_options, options.dry_run)
+def _submit(trials: Sequence[Trial], folder: pathlib.Path, sbatch: Sequence[str], dry_run: bool) -> None:
+    options = ["--" + _slurm._dashed(word.removeprefix(_slurm._SBATCH)) for word in sbatch]
+    job = _slurm.submit_array([trial.command for trial in trials], folder, options, dry_run)
     if job:
         print(f"Submitted {len(trials)} runs as job {job}. For the table so far, add --dry_run.")
     else:
         print(f"Wrote the job for {len(trials)} runs in {folder}, and submitted nothing.")
 
 
-def _run(trials: Sequence["Trial"], at_once: int) -> list["Trial"]:
+def _run(trials: Sequence[Trial], at_once: int) -> list[Trial]:
     """Returns those that failed."""
-    from rltoolkit.tools import _jobs
-
     codes: dict[int, int] = {}
 
     def report(index: int, code: int) -> None:

@@ -15,6 +15,8 @@ class WeightsAndBiases:
         import wandb
 
         (workdir / "wandb").mkdir(mode=0o700, exist_ok=True)  # W&B's own files follow the umask
+        # W&B starts a process that outlasts its runs. Ours ends with this run, so W&B must then forget it.
+        self._teardown = (lambda: None) if "WANDB_SERVICE" in os.environ else wandb.teardown
         try:
             self._run = wandb.init(
                 dir=workdir,
@@ -25,6 +27,7 @@ class WeightsAndBiases:
                 settings=wandb.Settings(console="off", silent=True),
             )
         except wandb.Error as error:
+            self._teardown()
             raise InputError(
                 f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
             ) from None
@@ -34,4 +37,7 @@ class WeightsAndBiases:
         self._run.log(dict(line))
 
     def close(self) -> None:
-        self._run.finish()
+        try:
+            self._run.finish()
+        finally:
+            self._teardown()

@@ -63,7 +63,8 @@ class _Player:
         self._is_batched, self._reuses = isinstance(source, BatchedEnvironment), False
         self._watch(source)
         self.env = _factory.to_batched(source, seed, find_mask=True)
-        self._random, self._step = np.random.default_rng(seed), None
+        self._random = np.random.default_rng(seed)
+        self._step: Step | None = None
         self._order = Order(self.env.num_envs)
         self._contents = step_contents(self.env.spec.observations, self.env.num_envs)
         self._outside: dict[str, str] = {}

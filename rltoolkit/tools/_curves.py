@@ -12,7 +12,7 @@ from rltoolkit.tools._statistics import estimate
 class Curve(NamedTuple):
     x: np.ndarray
     mean: np.ndarray
-    low: np.ndarray  # of the band; NaN where one run is all there is
+    low: np.ndarray  # of the band; NaN where there is one run, or only half of them or fewer
     high: np.ndarray
 
 
@@ -41,9 +41,14 @@ def across(runs: Sequence[Run], key: str, axis: str, points: int, band: str) -> 
         [np.where((grid >= x[0] - reach) & (grid <= x[-1] + reach), np.interp(grid, x, y), np.nan) for x, y in each]
     )
     columns = [column[~np.isnan(column)] for column in table.T]
-    mean = np.array([column.mean() for column in columns])
-    if band == "range":
-        low, high = np.array([(c.min(), c.max()) if len(c) > 1 else (np.nan, np.nan) for c in columns]).T
-        return Curve(grid, mean, low, high)
-    margin = np.array([estimate(column.tolist()).margin for column in columns], float)
-    return Curve(grid, mean, mean - margin, mean + margin)
+    bands = np.array(
+        [_band(column, band) if len(column) > max(1, len(each) / 2) else [np.nan] * 2 for column in columns]
+    )
+    return Curve(grid, np.array([column.mean() for column in columns]), *bands.T)
+
+
+def _band(values: np.ndarray, kind: str) -> tuple[float, float]:
+    if kind == "range":
+        return values.min(), values.max()
+    mean, margin = estimate(values.tolist())
+    return mean - (margin or 0), mean + (margin or 0)

@@ -18,7 +18,7 @@ def _groups(graph: Graph) -> dict[str, _Group]:
     for name in dict.fromkeys(group_of.values()):
         nodes = [node for node in graph.nodes if node.group == name]
         calls = dict.fromkeys(group_of[peer] for node in nodes for peer in node.peers)
-        about = "restarts alone" if nodes[0].replaceable else "holds the run's state"
+        about = "restarts alone" if nodes[0].replaceable else "restarts with all others"
         groups[name] = _Group(f"{name} × {len(nodes)}" if len(nodes) > 1 else name, about, list(calls))
     return groups
 
@@ -51,7 +51,7 @@ def draw(graph: Graph, title: str, path: pathlib.Path) -> None:
     panel.set_axis_off()
     panel.set_title(title, size=10, parse_math=False)
     figure.supxlabel(
-        "An arrow is a call. Green nodes restart alone; blue ones hold the run's state.", size=9, color="0.4"
+        "An arrow is a call. Green nodes restart alone; a blue one's failure restarts them all.", size=9, color="0.4"
     )
     boxes = {}
     for index, (name, group) in enumerate(groups.items()):

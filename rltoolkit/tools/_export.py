@@ -85,11 +85,12 @@ class _Decision:
         observation = unflatten(self.spec.observations, [given[name] for name in self.observations])
         step_type = jax.numpy.where(given["first"], np.int8(FIRST), np.int8(MID))
         carry, frames = jax.tree.unflatten(jax.tree.structure(self._memory), [given[name] for name in self.state])
+        env_steps, progress = self._policy._progress
         (action, *_), memory = self._actor.act(
             self._policy._parameters,
             Memory(_jax.key_data(0) if key_data is None else key_data, carry, frames),
             Step(step_type, given["reward"], given["discount"], observation),
-            Context(*np.float32(self._policy._progress), np.zeros(1, np.float32)),
+            Context(np.float32(env_steps), np.float32(progress), np.zeros(1, np.float32)),
         )
         return [leaf[0] for leaf in jax.tree.leaves((action, memory.carry, memory.frames))]
 

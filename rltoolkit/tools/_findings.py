@@ -15,5 +15,5 @@ class Finding(NamedTuple):
     def line(self, subject_width: int) -> str:
         head = f"  {self.status:<6} {self.subject:<{subject_width}}  "
         width = max(len(head) + 40, min(shutil.get_terminal_size((120, 0)).columns, 120))
-        options = {"initial_indent": head, "subsequent_indent": " " * len(head)}
-        return textwrap.fill(self.text, width, break_long_words=False, break_on_hyphens=False, **options)
+        lines = textwrap.wrap(self.text, width - len(head), break_long_words=False, break_on_hyphens=False)
+        return head + f"\n{' ' * len(head)}".join(lines)

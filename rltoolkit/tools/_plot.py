@@ -29,7 +29,6 @@ _STYLE: Any = {
     "grid.alpha": 0.25,
     "legend.frameon": False,
     "legend.fontsize": 9,
-    "text.parse_math": False,
 }
 
 
@@ -82,14 +81,15 @@ def _draw_groups(panel: Any, groups: Mapping[str, list[Run]], key: str, axis: st
     for index, (label, members) in enumerate(groups.items()):
         colour, curve = _colour(index, len(groups)), _curves.across(members, key, axis, points, band)
         seeds = f" ({len(members)} seeds)" if len(members) > 1 else ""
-        x, y = curve[:2] if curve else ([], [])
+        x, y = curve[:2] if curve else (np.empty(0), np.empty(0))
         panel.plot(x, y, color=colour, label=label + seeds, marker="o" if len(x) < 15 else None, markersize=4)
         if curve and len(x) == 1:
             panel.vlines(x, curve.low, curve.high, color=colour, alpha=0.4)
         elif curve:
             panel.fill_between(x, curve.low, curve.high, color=colour, alpha=0.2, linewidth=0)
     if key in ("steps_per_second", "policy_lag"):
-        panel.set_ylim(bottom=0)
+        top = max(1, panel.get_ylim()[1])
+        panel.set_ylim(-0.02 * top, top)
 
 
 def _add_legend(figure: Figure, panel: Any, count: int) -> None:

@@ -5,16 +5,17 @@ import functools
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rltoolkit._errors import InputError
 from rltoolkit.experiments import _run_folder
 
-# Entries of config.json that change nothing in what a run learns.
 _INCIDENTAL = re.compile(
     r"seed|spec|state|rows|tuned|loggers|max_restarts|env_start_interval|eval_.*|.*checkpoint.*|.*_timeout|.*_version"
+    r"|.*_per_actor|.*_per_learner"
 )
+_LONGEST_LABEL = 90
 
 
 @dataclasses.dataclass
@@ -71,29 +72,29 @@ def _run_folders(path: pathlib.Path, depth: int) -> Iterator[pathlib.Path]:
 def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     """By a label that says how each group differs from the others."""
     traits = [_traits(run) for run in runs]
-    varying = [
-        key
-        for key in dict.fromkeys(key for each in traits for key in each)
-        if len({each[key] for each in traits if key in each}) > 1
-    ]
-    groups: dict[tuple[str | None, ...], list[Run]] = {}
+    groups: dict[str, list[Run]] = {}
     for run, own in zip(runs, traits, strict=True):
-        groups.setdefault(tuple(own.get(key) for key in varying), []).append(run)
+        peers = [each for each in traits if each["agent_name"] == own["agent_name"]]
+        names = _varying(("agent_name", "env_name"), traits)
+        settings = _varying([key for key in own if key not in names], peers)
+        label = ", ".join([*[own[key] for key in names], *[f"{key}={own[key]}" for key in settings]])
+        groups.setdefault(label or own["agent_name"], []).append(run)
+    if max(map(len, groups)) > _LONGEST_LABEL:  # as between the presets of two tasks
+        return {str(members[0].folder) + ", ..." * (len(members) > 1): members for members in groups.values()}
+    return groups
 
-    def label(values: tuple[str | None, ...], members: list[Run]) -> str:
-        named = dict(zip(varying, values, strict=True))
-        head = [named.pop(key) for key in ("agent_name", "env_name") if key in named]
-        rest = [f"{key}={value}" for key, value in named.items() if value is not None]
-        return ", ".join(map(str, head + rest)) or _traits(members[0])["agent_name"]
 
-    labels = [label(*pair) for pair in groups.items()]
-    if max(map(len, labels)) > 70:  # as between two agents' presets
-        labels = [f"{_traits(members[0])['agent_name']}: {members[0].folder}" for members in groups.values()]
-    return dict(zip(labels, groups.values(), strict=True))
+def essentials(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a config that bear on what its run learns, apart from the seed."""
+    return {key: value for key, value in record.items() if not _INCIDENTAL.fullmatch(key)}
+
+
+def _varying(keys: Sequence[str], traits: Sequence[dict[str, str]]) -> list[str]:
+    return [key for key in keys if len({each[key] for each in traits if key in each}) > 1]
 
 
 def _traits(run: Run) -> dict[str, str]:
-    record = {key: value for key, value in run.record.items() if not _INCIDENTAL.fullmatch(key)}
+    record = essentials(run.record)
     topology = {key: run.summary[key] for key in ("launcher", "num_actors") if key in run.summary}
-    traits = {"agent_name": "", **record.pop("agent", {}), **record, **topology}
+    traits = {"agent_name": "", "env_name": "", **record.pop("agent", {}), **record, **topology}
     return {key: str(value).removeprefix("custom:") for key, value in traits.items()}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rltoolkit._errors import InputError
-from rltoolkit.experiments import _files, _record, _run_folder
+from rltoolkit.experiments import _files, _run_folder
 from rltoolkit.tools._runs import Run
 from rltoolkit.tools._statistics import Estimate, estimate
 
@@ -31,7 +31,11 @@ class Trial:
         """Training would resume with changed hyperparameters, and the table would credit them with the old result."""
         if not (self.folder / _run_folder.CONFIG).exists():
             return
+        from rltoolkit.experiments import _record  # which loads JAX
+
         record, wanted = Run(self.folder).record, json.loads(json.dumps(self.identity))
+        if record.get("max_num_actor_steps", 0) < self.num_steps:  # a run can be extended
+            del wanted["max_num_actor_steps"]
         if changes := _record.differences({key: record.get(key) for key in wanted}, wanted):
             raise InputError(
                 f"{self.folder} holds a run with other settings:\n  " + "\n  ".join(changes[:12]) + "\n"

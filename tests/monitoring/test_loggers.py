@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from benchmarks import cluster_hosts
 from rltoolkit import InputError
 from rltoolkit.monitoring import _loggers, _tensorboard
+from tests import toy
 
 LINES = [
     {"actor_steps": 100, "seconds": 1.0, "episode_return": 1.5},
@@ -103,3 +105,27 @@ def test_bad_loggers_are_refused_with_the_fix(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"write\(line\) and close\(\)"):
         log(tmp_path, [], [], factories=[lambda workdir: sound, lambda workdir: Mine])
     assert sound.closed == 1
+
+
+@pytest.mark.skipif(not cluster_hosts.can_isolate(), reason="W&B is tested only where no network can be reached")
+def test_weights_and_biases_offline_twice_in_one_process(tmp_path):
+    pytest.importorskip("wandb")
+    command, options = toy.script(
+        tmp_path,
+        f"""
+import pathlib
+from rltoolkit.launch import _janitor
+from rltoolkit.monitoring import _loggers
+for name in ("first", "second"):
+    with _janitor.guard():
+        (folder := pathlib.Path(name).absolute()).mkdir()
+        loggers = _loggers.Loggers(folder, {{"agent_name": "my agent"}}, ["wandb"], [], lambda: {LINES[:1]}, print)
+        loggers.write({LINES[1]})
+        loggers.close()
+""",
+    )
+    options["env"] |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
+    assert subprocess.check_output(cluster_hosts.isolated(command), cwd=tmp_path, **options) == ""
+    for name in ("first", "second"):
+        (stored,) = (tmp_path / name / "wandb").glob("offline-run-*/*.wandb")
+        assert all(part in stored.read_bytes() for part in (b"my agent", b"episode_return", b"5000000000"))

@@ -35,7 +35,7 @@ def test_the_table_ranks_the_mean_over_seeds(command, tmp_path):
     assert (code, shown.count("-m rltoolkit train dqn")) == (0, 3)
     assert "1 3 19.5 ± 133.4 2/2 2 5 15.0 1/2 3 1 11.0 ± 12.7 2/2 7 - 0/2" in shown
     assert "of which 0 have finished" in command(*words, "--num_steps=61")[1]
-    assert command(*words, "--slurm", "--sbatch=--time=9 --partition=cpu")[0] == 0
+    assert command(*words, "--slurm", "--sbatch.partition=cpu")[0] == 0
     script = (tmp_path / "sweep/job.sbatch").read_text()
     assert all(part in script for part in ("--array=0-2", "--partition=cpu", "n_step=5/seed_1"))
 
@@ -79,6 +79,7 @@ gymnasium.register("Slow-v0", lambda: toy.Env(on_step=toy.once("once", 1100, pau
     code, shown = command(*words, "--agent.discount=0.5")
     assert code == 2
     assert "agent.discount: 0.99 -> 0.5" in shown
+    assert [command(*words, "--dry_run", f"--num_steps={steps}")[0] for steps in (2000, 4000)] == [2, 0]
 
 
 @pytest.mark.parametrize(
@@ -91,6 +92,7 @@ gymnasium.register("Slow-v0", lambda: toy.Env(on_step=toy.once("once", 1100, pau
         ("--vary.agent.discount=0..1 --vary.agent.discount=1 --trials=2", "only once"),
         ("--vary.seed=1,2", "Use --seeds"),
         ("--vary", "Expected --vary.FLAG=VALUES"),
+        ("--sbatch.time=9", "Add --slurm"),
         ("--seeds=", "at least one seed"),
     ],
 )
