@@ -18,6 +18,7 @@ from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
 _Timestep = tuple[int, Any, Any, Any]  # step type, reward, discount, observation
 _FLOAT32 = np.dtype(np.float32)
 _NUMBERS = (float, int, np.floating, np.integer)
+_USUAL_NUMBERS = {float, int, np.float32, np.float64}
 
 
 class _Gymnasium:
@@ -85,7 +86,7 @@ def from_timestep(timestep: dm_env.TimeStep) -> _Timestep:
 
 def scalars(values: Sequence[Any], name: str) -> np.ndarray:
     """One reward or discount from each slot, as float32."""
-    for slot, value in enumerate(values):
+    for slot, value in () if _USUAL_NUMBERS.issuperset(map(type, values)) else enumerate(values):
         if value is None:
             raise TimestepError(
                 f"Env slot {slot} gave None as its {name} in mid-episode. The likely cause is a shared env, "
@@ -135,17 +136,16 @@ class SerialBatch(BatchedEnvironment):
         return scalars_of([slot.info for slot in self._slots])
 
     def _advance(self, actions: Sequence[Any]) -> Step:
-        specs, step_types = self.spec.observations, self._step_types
+        specs, step_types, trusted = self.spec.observations, self._step_types, self._trusted_dtypes
         buffers = [np.empty((self.num_envs, *spec.shape), spec.dtype) for spec in self._leaves.values()]
-        rewards, discounts = [], []
+        first, shape = buffers[0], buffers[0].shape[1:]
+        rewards, discounts = [0.0] * self.num_envs, [0.0] * self.num_envs
         for index, slot in enumerate(self._slots):
             timestep = slot.reset() if step_types[index] == LAST else slot.step(actions[index])
-            step_types[index], reward, discount, seen = timestep
-            rewards.append(reward)
-            discounts.append(discount)
+            step_types[index], rewards[index], discounts[index], seen = timestep
             # Copy now: the env may rewrite its array, even from another instance.
-            if type(seen) is np.ndarray and seen.dtype in self._trusted_dtypes and seen.shape == specs.shape:
-                buffers[0][index] = seen
+            if type(seen) is np.ndarray and seen.dtype in trusted and seen.shape == shape:
+                first[index] = seen
             else:
                 self._store(seen, buffers, index)
         return Step(

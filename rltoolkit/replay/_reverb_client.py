@@ -2,7 +2,8 @@
 
 import collections
 import concurrent.futures
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -21,7 +22,7 @@ _ITEMS_IN_FLIGHT = 48  # beyond 50, Reverb logs a warning for every item
 
 
 class ReverbReplay:
-    """A client with the methods of `EmbeddedReplay`. Use it from one thread."""
+    """A client with the methods of `EmbeddedReplay`. Threads may share it, but not its writers."""
 
     def __init__(self, address: str, table: Table, schema: Schema, timeout: float, num_envs: int = 1) -> None:
         self._address, self._table, self._schema, self._timeout = address, table, schema, timeout
@@ -31,6 +32,7 @@ class ReverbReplay:
         self._writers: list[_Writer] = []
         self._max_priority = 1.0
         self._rng = np.random.default_rng()  # Reverb's own sampling cannot be seeded
+        self._sampling = threading.Lock()
         self._forget_samples()
 
     def size(self) -> int:
@@ -42,14 +44,18 @@ class ReverbReplay:
         return self._writers[-1]
 
     def sample(self, count: int) -> Sample:
+        with self._sampling:
+            return self._sample(count)
+
+    def _sample(self, count: int) -> Sample:
         if self._stream is None and (size := self.size()) < (count if self._table.is_queue else 1):
             raise RunError(f"Cannot sample {count} windows from a replay table that holds {size}.")
         if self._layout.per_item > 1:
-            rows, heads = self._layout.unpack(self._mixed(count))
+            rows, heads = self._layout.unpack(self._packed(count) if self._table.is_queue else self._mixed(count))
             return Sample(rows, heads, np.zeros(count, np.uint64), np.full(count, self._probability))
         keys, probabilities, _, _, _, *columns = zip(*self._items(count), strict=True)
-        rows, heads = self._join(*columns) if self._layout.shares_rows else self._layout.unpack(np.array(columns[0]))
-        return Sample(rows, heads, np.array(keys, np.uint64), np.array(probabilities))
+        rows, heads = self._join(*columns) if self._layout.shares_rows else self._layout.unpack(_stack(columns[0]))
+        return Sample(rows, heads, _stack(keys), _stack(probabilities))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = _priorities.checked(priorities)
@@ -111,7 +117,7 @@ class ReverbReplay:
 
     def _join(self, real_rows: tuple[np.ndarray, ...], labels: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
         schema = self._schema
-        heads, padding = self._layout.read_labels(np.array(labels))
+        heads, padding = self._layout.read_labels(_stack(labels))
         data = np.empty((len(heads), schema.length, schema.row.itemsize), np.uint8)
         for window, rows, start in zip(data, real_rows, padding, strict=True):
             if len(rows) < schema.length:
@@ -213,6 +219,11 @@ class _Writer:
     def _flush(self, leave: int) -> None:
         self._stream.Flush(leave, int(1000 * self._replay._timeout))
         self._in_flight = leave
+
+
+def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """`np.stack` for thousands of tiny arrays of one shape, at a tenth of the cost."""
+    return np.frombuffer(bytearray().join(arrays), arrays[0].dtype).reshape(len(arrays), *arrays[0].shape)
 
 
 def _reach(windows: np.ndarray) -> int:

@@ -74,9 +74,9 @@ def message(name: str) -> Any:
 class Layout:
     """How a table's windows become items. The cost of Reverb is by the item and by the column, not by the byte.
 
-    Small windows are packed whole into one column of bytes, several to an item if sampling is uniform. Large
-    rows are each a chunk of their own, which overlapping windows share; such an item has a second column, with
-    the window's head and the number of padding rows in front.
+    Small windows are packed whole into one column of bytes, several to an item unless they have priorities.
+    Large rows are each a chunk of their own, which overlapping windows share; such an item has a second column,
+    with the window's head and the number of padding rows in front.
 
     Attributes:
         shares_rows: Which of the two it is.
@@ -89,7 +89,9 @@ class Layout:
         self.window_bytes = self._row_bytes + schema.head.itemsize
         self.shares_rows = schema.shares_rows(table)
         most = min(64, table.capacity // 256, 2**16 // self.window_bytes)
-        if self.shares_rows or not isinstance(table.sampler, Uniform) or most < 2:
+        if table.is_queue:
+            self.per_item = max(n for n in range(1, max(1, 2**16 // self.window_bytes) + 1) if schema.group % n == 0)
+        elif self.shares_rows or not isinstance(table.sampler, Uniform) or most < 2:
             self.per_item = 1
         else:  # one that divides the capacity, if any is near
             self.per_item = next((n for n in range(most, most // 2, -1) if table.capacity % n == 0), most)

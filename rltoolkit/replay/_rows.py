@@ -31,6 +31,7 @@ class Schema(NamedTuple):
     row: np.dtype
     head: np.dtype  # what is stored once for a window
     length: int  # rows in a window
+    group: int = 1  # a queue's windows are written and drawn only in multiples of this
 
     def padding(self) -> np.ndarray:
         """The row that stands where a window has none."""

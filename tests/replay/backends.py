@@ -14,13 +14,13 @@ SMALL, LARGE = 2, 256  # floats in an observation. Reverb shares rows of 1 kB or
 class Opened:
     """A table, with `replay` to use it and `source` to export it."""
 
-    def __init__(self, backend, width=SMALL, frame_stack=1, timeout=20, num_envs=1, **declared):
+    def __init__(self, backend, width=SMALL, frame_stack=1, timeout=20, num_envs=1, group=1, **declared):
         table = Table(**{"windows": Transitions()} | declared)
         self.format = reference.row_format(table.windows, frame_stack, width)
         if backend == "reverb":
             from rltoolkit.replay._reverb_server import ReverbServer
 
-            self.source = ReverbServer(table, self.format.schema)
+            self.source = ReverbServer(table, self.format.schema._replace(group=group))
             self.replay = self.source.connect(timeout, num_envs)
         else:
             self.source = self.replay = EmbeddedReplay(table, self.format.schema)

@@ -181,6 +181,13 @@ def test_a_queue_gives_each_window_once_in_order_and_drops_none(backend, open_ta
     assert names_in(table.replay.sample(4)).tolist() == [2, 3, 4, 5]
 
 
+def test_a_queue_keeps_its_order_when_windows_come_in_groups(backend, open_table):
+    table = open_table(backend, sampler=Queue(), group=3)
+    assert table.add(range(6)) + table.add(range(6, 12)) == table.replay.size() == 12
+    assert names_in(table.replay.sample(9)).tolist() == list(range(9))
+    assert table.replay.size() == 3
+
+
 def test_several_writers_keep_their_own_rows(backend, open_table):
     table, expected = open_table(backend, LARGE, windows=Transitions(2)), []
     for seed, writer in enumerate([table.writer, table.replay.writer(), table.writer]):
