@@ -36,12 +36,14 @@ def agent_name(path: str) -> str | None:
         raise InputError(f"In {path}, agent_name must be text, but it is {name!r:.80}.")
     if name and name.startswith("custom:"):
         raise InputError(f"{path} is of an agent that is not built in, {name[7:]}. Run the script that defines it.")
+    if name is not None and name not in _registry.AGENTS:
+        raise InputError(f"In {path}, there is no agent named {name!r}. {suggest(name, _registry.AGENTS)}")
     return name
 
 
 def read(path: str, agent: str, known: Known, flags: Mapping[str, Any]) -> dict[str, Any]:
     """The file's values by flag, with `flags` over them."""
-    if (named := agent_name(path)) and _registry.AGENTS.get(named) != _registry.AGENTS[agent]:
+    if (named := agent_name(path)) and _registry.AGENTS[named] != _registry.AGENTS[agent]:
         raise InputError(f"{path} is for the agent {named!r}, not {agent!r}.")
     contents = _load(path)
     contents.pop("agent_name", None)
@@ -76,8 +78,8 @@ def _load(path: str) -> dict[str, Any]:
         raise InputError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
-    if not isinstance(contents, dict):
-        raise InputError(f"{file} must hold an object of settings, but it holds {contents!r:.80}.")
+    if not (contents and isinstance(contents, dict)):
+        raise InputError(f"{file} holds no settings. Give it some, as in `seed = 1`, or leave out --config.")
     return contents
 
 
@@ -90,10 +92,11 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _choices_of_run(path: str, record: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
     """What was chosen for a run, without what was found out about it."""
-    if record["format_version"] not in range(1, FORMAT_VERSION + 1):
+    if not isinstance(version := record["format_version"], int):
+        raise InputError(f"In {path}, format_version must be a whole number, but it is {version!r:.80}.")
+    if version > FORMAT_VERSION:
         raise InputError(
-            f"{path} has format version {record['format_version']!r}, and this rltoolkit reads up to "
-            f"{FORMAT_VERSION}. Upgrade rltoolkit."
+            f"{path} has format version {version}, and this rltoolkit reads up to {FORMAT_VERSION}. Upgrade rltoolkit."
         )
     if record.get("env_name") is None:
         if "env_name" not in flags:

@@ -13,6 +13,8 @@ from rltoolkit.experiments import _run_folder
 if TYPE_CHECKING:
     from rltoolkit.experiments import Policy
 
+_NEEDED = ("agent_name", "agent", "env_name", "custom_networks", "spec", "num_envs", "eval_max_steps")
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyFlags(Checked):
@@ -28,6 +30,8 @@ class SavedRun:
     def __init__(self, folder: str, flags: PolicyFlags) -> None:
         self.folder, self._flags = pathlib.Path(folder).expanduser(), flags
         self.record = record = _run_folder.read_record(self.folder)
+        if missing := [key for key in _NEEDED if key not in record]:
+            raise InputError(f"{self.folder / _run_folder.CONFIG} is not a run's config: it has no {missing[0]}.")
         if record["agent_name"].startswith("custom:") and not flags.agent:
             name = record["agent_name"].removeprefix("custom:")
             raise InputError(f"The run's agent is not built in. Say where it is defined: --agent=MODULE:{name}.")

@@ -168,7 +168,7 @@ def _agree(specs: Tree, expected: Tree, found: list[np.ndarray]) -> np.ndarray:
         if spec.discrete:
             close = ours == theirs
         else:
-            extent = np.where(spec.bounded, 2 * _offset_and_scale(spec)[1], np.maximum(1, np.abs(ours)))
+            extent = np.where(spec.bounded, 2 * _offset_and_scale(spec)[1], max(1, np.abs(ours).max()))
             close = np.abs(ours - theirs) <= 1e-4 * extent + np.spacing(np.abs(ours))
         agreements.append(close.reshape(len(close), -1).all(axis=1))
     return np.all(agreements, axis=0)

@@ -66,6 +66,8 @@ def test_a_runs_config_gives_the_same_run_again(tmp_path):
         ("num_steps = 1\nmax_num_actor_steps = 2", "set twice"),
         ("overwrite = true", "Give it as a flag"),
         ('agent = "dqn"', 'write agent_name = "dqn"'),
+        ('agent_name = "DQN"', "Did you mean 'dqn'"),
+        ("# nothing", "holds no settings"),
         ('agent_name = "ppo"', "is for the agent 'ppo'"),
         ("seed = 1\nenv_name = Pong", "line 2"),
         ('{"seed": 1, "seed": 2}', "'seed' is set twice"),

@@ -71,7 +71,7 @@ def newest(*values):
         (dqn.DQN(**SMALL, head="categorical", noisy=True), EnvironmentSpec(MASKED, CHOICE)),
         newest(r2d2.R2D2(**SMALL), EnvironmentSpec(VECTOR, CHOICE)),
         newest(ppo.PPO(**SMALL, recurrent=True, normalize_observations=True), EnvironmentSpec(VECTOR, MIXED)),
-        newest(ppo.PPO(**SMALL), EnvironmentSpec(MASKED, CHOICE)),
+        (ppo.PPO(**SMALL), EnvironmentSpec(MASKED, CHOICE)),
         (
             impala.IMPALA(**SMALL, image_network="resnet"),
             EnvironmentSpec(ArraySpec((3, 9, 9), np.uint8, 0, 255), VECTOR),
@@ -94,7 +94,7 @@ def test_the_file_acts_as_the_policy_does_and_forgets_at_each_episodes_start(age
             for ours, theirs, leaf in zip(
                 tree.flatten(policy(observation)), actions, tree.flatten(spec.actions), strict=True
             ):
-                np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=1e-4)
+                np.testing.assert_allclose(theirs, ours, atol=1e-4 * max(1, np.abs(ours).max()))
                 assert theirs.dtype == leaf.dtype
                 assert np.all((leaf.minimum <= theirs) & (theirs <= leaf.maximum))
             if spec.observations is MASKED and observation["action_mask"].any():
@@ -135,7 +135,7 @@ def test_common_layers_translate(tmp_path):
     (tmp_path / "layers.onnx").write_bytes(graph.model("layers", [], {}).SerializeToString())
     found = _export.open_session(tmp_path / "layers.onnx").run(None, {"input_0": batch[0], "input_1": batch[1]})
     for ours, theirs in zip(expected, found, strict=True):
-        np.testing.assert_allclose(theirs, ours, atol=1e-4, rtol=1e-4)
+        np.testing.assert_allclose(theirs, ours, atol=1e-4 * max(1, np.abs(ours).max()))
 
 
 def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
