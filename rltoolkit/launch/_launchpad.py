@@ -80,7 +80,7 @@ class _Launcher(abc.ABC):
         """One machine always has room."""
         return
 
-    def outage(self) -> None:
+    def outage(self, urgent: bool) -> None:
         return
 
     def close(self) -> None:

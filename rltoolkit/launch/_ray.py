@@ -23,9 +23,9 @@ from rltoolkit.launch._graph import Graph, NodeSpec
 from rltoolkit.launch._output import open_log
 from rltoolkit.launch._portable import Parcel
 from rltoolkit.launch._ray_actors import Keeper, NodeActor, Orders
+from rltoolkit.launch._ray_head import Head
 
 _GRACE_SECONDS = 1.5  # for nodes to close their simulators
-_HEAD_SECONDS = 30  # of silence. After 60, Ray ends this process.
 _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # faulthandler reports crashes
@@ -36,8 +36,8 @@ _FORWARDED = ("JAX_", "XLA_")  # the launcher's variables that its nodes get too
 
 def check_room(graph: Graph) -> None:
     """Refuses a graph that the cluster could not hold even if it were idle."""
-    hosts = {host["NodeID"]: host["Resources"] for host in ray.nodes() if host["Alive"]}
-    _placement.check(graph.nodes, hosts, ray.get_runtime_context().get_node_id())
+    head = Head()
+    _placement.check(graph.nodes, {name: host.resources for name, host in head.hosts.items() if host.alive}, head.home)
 
 
 @dataclasses.dataclass
@@ -51,6 +51,7 @@ class _Start:
     keeper: Any = None
     running: bool = False
     stopped: bool = False
+    death: str | None = None
     life: concurrent.futures.Future[None] = dataclasses.field(default_factory=concurrent.futures.Future)
 
 
@@ -60,18 +61,14 @@ class RayLauncher:
     def __init__(self, graph: Graph, logs: pathlib.Path, on_cluster: bool, notify: Callable[[str], None]) -> None:
         self._graph, self._logs, self._on_cluster = graph, logs, on_cluster
         self._specs = {spec.name: spec for spec in graph.nodes}
-        self._prefix, self._home = f"rltoolkit-{uuid.uuid4().hex[:8]}-", ray.get_runtime_context().get_node_id()
+        self._prefix, self._head = f"rltoolkit-{uuid.uuid4().hex[:8]}-", Head()
         self._code = _shipping.pack(notify) if on_cluster else None
         forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         self._runtime = {"env_vars": {**forwarded, **_processes.early_variables(), **_VARIABLES}}
         self._starts: dict[str, _Start] = {}
         self._keepers: dict[str, Any] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._hosts: dict[str, dict[str, Any]] = {}
-        self._head_question: concurrent.futures.Future[None] | None = None
-        self._head_asked_at = self._head_silence = 0.0
-        self._read_hosts()
-        self._keeper(self._home)
+        self._keeper(self._head.home)
 
     def start(self, name: str) -> None:
         start = self._starts[name] = _Start(self._specs[name])
@@ -82,8 +79,9 @@ class RayLauncher:
         starts = [self._starts[name] for name in names if name in self._starts and not self._starts[name].stopped]
         for start in starts:
             start.stopped = True
+        reachable = [start for start in starts if not self._is_stranded(start)]
         # Those that others call go last, so that nobody is left waiting for an answer.
-        deadline, running = time.monotonic() + _GRACE_SECONDS, [start for start in starts if start.running]
+        deadline, running = time.monotonic() + _GRACE_SECONDS, [start for start in reachable if start.running]
         for wave in (
             [s for s in running if s.spec.replaceable],
             *[[s] for s in running[::-1] if not s.spec.replaceable],
@@ -91,7 +89,7 @@ class RayLauncher:
             for start in wave:
                 start.actor.quit.remote()
             concurrent.futures.wait([start.life for start in wave], max(0, deadline - time.monotonic()))
-        keepers = {start.host: start.keeper for start in starts if start.keeper}
+        keepers = {start.host: start.keeper for start in reachable if start.keeper}
         kills = [keeper.kill.remote([s.mark for s in starts if s.host == host]) for host, keeper in keepers.items()]
         concurrent.futures.wait([kill.future() for kill in kills], 2)
         concurrent.futures.wait([_background.start("kill", lambda: _kill(start.actor for start in starts))], 1)
@@ -99,19 +97,9 @@ class RayLauncher:
 
     def death(self, name: str) -> str | None:
         start = self._starts[name]
-        if start.host and not self._hosts.get(start.host, {"Alive": True})["Alive"]:
-            return f"{name} was lost with its host, {self._address(start.host)}."
-        if not start.life.done():
-            return None
-        error, where = start.life.exception(), f" on {self._address(start.host)}" if self._on_cluster else ""
-        if isinstance(error, ray.exceptions.RayTaskError | RunError) or not start.running:
-            return f"{name} could not start{where}:\n{error}"
-        if isinstance(error, ray.exceptions.OutOfMemoryError):
-            return f"{name} was killed{where}, because its host was out of memory."
-        tail = _answer(start.keeper.log_tail.remote(start.mark))
-        if tail is None:
-            return f"{name} was lost with its host, {self._address(start.host)}."
-        return f"{name} died{where}. Its log ends:\n{tail}"
+        if not start.death and (self._is_stranded(start) or start.life.done()):
+            start.death = self._describe_death(start)
+        return start.death
 
     def ask(self, name: str, payload: bytes, timeout: float) -> concurrent.futures.Future[bytes]:
         if self._starts[name].running:
@@ -123,7 +111,7 @@ class RayLauncher:
     def stack(self, name: str) -> str:
         start = self._starts[name]
         stack = start.keeper and _answer(start.keeper.stack.remote(start.mark))
-        return stack or f"  (none: its host, {self._address(start.host)}, does not answer)"
+        return stack or f"  (none: its host, {self._head.address(start.host)}, does not answer)"
 
     def lack(self, name: str) -> str | None:
         start = self._starts[name]
@@ -132,18 +120,8 @@ class RayLauncher:
         wanted = self._on_cluster and _placement.describe(_placement.amounts(start.spec.needs))
         return f"a host with {wanted} free" if wanted else "Ray to start its process"
 
-    def outage(self) -> str | None:
-        now, question = time.monotonic(), self._head_question
-        if now - self._head_asked_at > 1:
-            self._head_asked_at = now
-            self._head_silence = (
-                self._head_silence + 1 if question and (not question.done() or question.exception()) else 0
-            )
-            if not question or question.done():
-                self._head_question = _background.start("hosts", self._read_hosts)
-        if not self._hosts[self._home]["Alive"]:
-            return "Ray has stopped on the launcher's host."
-        return f"Ray's head has not answered for {_HEAD_SECONDS} s." if self._head_silence >= _HEAD_SECONDS else None
+    def outage(self, urgent: bool) -> str | None:
+        return self._head.outage(urgent)
 
     def close(self) -> None:
         self.stop(list(self._starts))
@@ -154,28 +132,43 @@ class RayLauncher:
         )
         concurrent.futures.wait([_background.start("kill", lambda: _kill(keepers))], 1)
 
+    def _is_stranded(self, start: _Start) -> bool:
+        return start.host is not None and not self._head.hosts[start.host].alive
+
+    def _describe_death(self, start: _Start) -> str:
+        name, lost = start.spec.name, f"{start.spec.name} was lost with its host, {self._head.address(start.host)}."
+        if self._is_stranded(start):
+            return lost
+        error, where = start.life.exception(), f" on {self._head.address(start.host)}" if self._on_cluster else ""
+        if isinstance(error, ray.exceptions.RayTaskError | RunError) or not start.running:
+            return f"{name} could not start{where}:\n{error}"
+        if isinstance(error, ray.exceptions.OutOfMemoryError):
+            return f"{name} was killed{where}, because its host was out of memory."
+        tail = _answer(start.keeper.log_tail.remote(start.mark))
+        return lost if tail is None else f"{name} died{where}. Its log ends:\n{tail}"
+
     def _live(self, start: _Start, parcel: bytes) -> None:
         """Returns when the node has quit, and raises when it has died."""
         try:
             self._create(start)
             if start.stopped:
                 return
-            place = ray.get(start.actor.place.remote())
-            self._read_hosts(unless_known=place.host)
+            place = _get(start.actor.place.remote())
+            self._head.learn_of(place.host)
             start.host = place.host
             if place.version != rltoolkit.__version__:
                 raise RunError(f"That host has rltoolkit {place.version}, and this one {rltoolkit.__version__}.")
             start.keeper = self._keeper(place.host)
-            folder = ray.get(start.keeper.adopt.remote(start.spec.name, place.pid, start.mark))
+            folder = _get(start.keeper.adopt.remote(start.spec.name, place.pid, start.mark))
             # An http_proxy would otherwise capture calls to Reverb.
-            peers = ",".join(["localhost", *map(self._address, list(self._hosts))])
-            variables = {_grpc.ADDRESS: self._address(place.host), "no_grpc_proxy": peers}
+            peers = ",".join(["localhost", *[host.address for host in self._head.hosts.values()]])
+            variables = {_grpc.ADDRESS: self._head.address(place.host), "no_grpc_proxy": peers}
             orders = Orders(
                 start.spec.name, start.mark, self._prefix, folder, os.getcwd(), variables, self._graph.limits
             )
             life = start.actor.run.remote(orders, parcel)
             start.running = True
-            ray.get(life)
+            _get(life)
         finally:
             if start.stopped and not start.running:  # `stop` may have come before the actor
                 _kill([start.actor])
@@ -200,10 +193,10 @@ class RayLauncher:
             return {}
         strategy: Any = "SPREAD"
         if spec.needs.beside_launcher:
-            strategy = NodeAffinitySchedulingStrategy(self._home, soft=False)
+            strategy = NodeAffinitySchedulingStrategy(self._head.home, soft=False)
         elif not spec.replaceable and spec is next(node for node in self._graph.nodes if node.group == spec.group):
             # The run ends with the launcher's host anyway, so the loss of any other then costs no state.
-            strategy = NodeAffinitySchedulingStrategy(self._home, soft=True, _spill_on_unavailable=True)
+            strategy = NodeAffinitySchedulingStrategy(self._head.home, soft=True, _spill_on_unavailable=True)
         needs = spec.needs
         reserved = {"num_cpus": needs.cpus, "num_gpus": needs.accelerators, "memory": needs.memory or None}
         return {**reserved, "scheduling_strategy": strategy}
@@ -212,7 +205,7 @@ class RayLauncher:
         with self._lock:
             if host not in self._keepers:
                 there = NodeAffinitySchedulingStrategy(host, soft=False)
-                code = None if host == self._home else self._code
+                code = None if host == self._head.home else self._code
                 self._keepers[host] = Keeper.options(scheduling_strategy=there, runtime_env=self._runtime).remote(code)
                 _background.start("logs", lambda: self._follow(host))
             return self._keepers[host]
@@ -230,16 +223,9 @@ class RayLauncher:
 
     def _copy_output(self, keeper: Any) -> None:
         with contextlib.suppress(ray.exceptions.ActorUnavailableError, OSError):
-            for name, text in ray.get(keeper.output.remote()).items():
+            for name, text in _get(keeper.output.remote()).items():
                 with open(open_log(self._logs / f"{name}.log"), "ab") as log:
                     log.write(text)
-
-    def _read_hosts(self, unless_known: str | None = None) -> None:
-        if unless_known not in self._hosts:
-            self._hosts = {host["NodeID"]: host for host in ray.nodes()}
-
-    def _address(self, host: str | None) -> str:
-        return self._hosts[host]["NodeManagerAddress"] if host in self._hosts else "a host"
 
 
 def _kill(actors: Iterable[Any]) -> None:
@@ -247,8 +233,13 @@ def _kill(actors: Iterable[Any]) -> None:
         ray.kill(actor)
 
 
+def _get(reference: Any, timeout: float | None = None) -> Any:
+    """Unlike `ray.get`, it keeps its timeout, and this process, when Ray has died on this host."""
+    return reference.future().result(timeout)
+
+
 def _answer(reference: Any) -> Any:
     """None unless it comes soon."""
-    with contextlib.suppress(ray.exceptions.RayError):
-        return ray.get(reference, timeout=2)
+    with contextlib.suppress(ray.exceptions.RayError, concurrent.futures.TimeoutError):
+        return _get(reference, timeout=2)
     return None

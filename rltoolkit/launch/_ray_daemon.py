@@ -4,13 +4,16 @@ import os
 import pathlib
 import secrets
 import signal
+import site
 import subprocess
 import sys
 import time
 from collections.abc import Mapping
 
+import psutil
+
 from rltoolkit._errors import RunError
-from rltoolkit.launch._janitor import SCRATCH
+from rltoolkit.launch._janitor import SCRATCH, kill
 from rltoolkit.launch._output import open_log
 
 # Ray reads these on import, in every process.
@@ -44,6 +47,9 @@ class Daemon:
         self._folder.mkdir(mode=0o700)
         self._log = self._folder / "start.log"
         flags = [*_FLAGS, *([f"--address={head}"] if head else _HEAD_FLAGS), *[f"--num-cpus={cpus}"] * bool(cpus)]
+        path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+        package_folder = str(pathlib.Path(__file__).parents[2])
+        path += [package_folder] * (package_folder not in site.getsitepackages())  # a checkout, perhaps not installed
         with open(open_log(self._log), "ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as m; m._start({address!r}, {flags!r})"],
@@ -51,7 +57,7 @@ class Daemon:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**_DAEMON_SETTINGS, **os.environ, **SETTINGS, **token},
+                env={**_DAEMON_SETTINGS, **os.environ, **SETTINGS, **token, "PYTHONPATH": os.pathsep.join(path)},
                 start_new_session=True,  # Ctrl-C is for the launcher
             )
 
@@ -68,7 +74,8 @@ class Daemon:
         return self._process.poll() is None
 
     def close(self) -> None:
-        self._process.kill()
+        if self.is_running():  # with all below it: Ray's agents overwrite the environment by which a guard knows them
+            kill([psutil.Process(self._process.pid)])
         self._process.wait()
 
 

@@ -71,6 +71,7 @@ def _join(address: str) -> None:
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
     ray._raylet.Config.initialize("")
     ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    ray._private.auto_init_hook.enable_auto_connect = False  # or a late call from a thread would start a new Ray
     ray._private.worker.listen_error_messages = lambda *arguments: None  # its reports of deaths would repeat ours
 
     def join() -> None:

@@ -39,8 +39,8 @@ class Workers(Protocol):
     def lack(self, name: str) -> str | None:
         """What the node is waiting for, if it has been started but has no process yet."""
 
-    def outage(self) -> str | None:
-        """Why no node can be started any more, if that is so."""
+    def outage(self, urgent: bool) -> str | None:
+        """Why no node can be started any more, if that is so. Unless it is `urgent`, the answer may be old."""
 
 
 class Ending(NamedTuple):
@@ -97,10 +97,10 @@ class Supervisor:
             if self._interruption.number:
                 return self._end("interrupted", None)
             self._poll()
-            if outage := self._workers.outage():
+            fault = self._find_fault()
+            if outage := self._workers.outage(urgent=bool(fault)):
                 return self._end("failed", Failure(outage))
-            self._make_room()
-            if fault := self._find_fault():
+            if fault:
                 if failure := self._recover(*fault):
                     return self._end("failed", failure)
             elif deadlock := self._find_deadlock():
@@ -135,10 +135,11 @@ class Supervisor:
         overslept, self._polled_at = now - self._polled_at > 5, now  # we were suspended, or busy with a restart
         for name, node in self._nodes.items():
             if overslept:
-                node.answered_at = self._worked_at = now
+                node.answered_at = node.created_at = self._worked_at = now
             node.lack = self._workers.lack(name)
             if node.lack:
                 node.answered_at = now  # its start-up has not begun
+                self._announce_lack(node)
                 continue
             self._placed.add(name)
             if node.question and node.question.done():
@@ -152,17 +153,12 @@ class Supervisor:
             with contextlib.suppress(TimeoutError):
                 self._show(self)
 
-    def _make_room(self) -> None:
-        """On a full cluster, nodes that are done give way to those that wait, such as a last evaluation."""
-        waiting = [n for n in self._nodes.values() if n.lack and self._polled_at - n.created_at > _SLOW_PLACEMENT]
-        for node in waiting:
-            first_start = node.spec.name not in self._placed  # when many processes start at once, and slowly
-            if not (node.lack_announced or (first_start and self._polled_at - node.created_at < 4 * _SLOW_PLACEMENT)):
-                node.lack_announced = True
-                self._notify(f"{node.spec.name} waits for {node.lack}.")
-        if waiting and (done := [name for name, n in self._nodes.items() if n.done and n.spec.replaceable]):
-            self._workers.stop(done)
-            self._nodes = {name: node for name, node in self._nodes.items() if name not in done}
+    def _announce_lack(self, node: _Watch) -> None:
+        # At first many processes start at once, and slowly.
+        patience = _SLOW_PLACEMENT * (1 if node.spec.name in self._placed else 4)
+        if not node.lack_announced and self._polled_at - node.created_at > patience:
+            node.lack_announced = True
+            self._notify(f"{node.spec.name} waits for {node.lack}.")
 
     def _is_silent(self, node: _Watch) -> bool:
         return node.started and self._polled_at - node.answered_at > min(2.5, self._limits.stall_timeout / 2) + _POLL
