@@ -50,11 +50,14 @@ def search(folder: str) -> tuple[dict, bool]:
 
 
 def tictactoe(folder: str) -> tuple[dict, bool]:
-    factory, agent = NamedEnvironment("pettingzoo/tictactoe-v3"), ppo.PPO(unroll_length=16, entropy_cost=0.05)
-    arms = {"self": {}, "past": {}, "members": {"population": 4, "num_envs": 32, "tune": ["learning_rate:3e-4:3e-3"]}}
+    """Much entropy keeps self-play from settling on one line of play."""
+    factory = NamedEnvironment("pettingzoo/tictactoe-v3")
+    network = {"hidden_sizes": (128, 128), "activation": "relu", "normalize_observations": False}
+    agent = ppo.PPO(unroll_length=8, num_epochs=2, learning_rate=3e-3, entropy_cost=0.15, gae_lambda=0.8, **network)
+    arms = {"self": {}, "past": {}, "members": {"population": 4, "num_envs": 32, "tune": ["learning_rate:1e-3:5e-3"]}}
     figures = {}
     for opponents, changes in arms.items():
-        settings = {"num_envs": 16, "max_num_actor_steps": 60_000 * changes.get("population", 1)} | changes
+        settings = {"num_envs": 16, "max_num_actor_steps": 120_000 if changes else 60_000} | changes
         train(folder, agent=agent, environment_factory=factory, opponents=opponents, **settings)
         policy, env, rng = rltoolkit.load_policy(folder), factory(0), np.random.default_rng(0)
         outcomes = [_play_random(env, policy, env.possible_agents[game % 2], rng) for game in range(GAMES)]

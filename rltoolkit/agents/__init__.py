@@ -9,22 +9,38 @@ from rltoolkit.agents._protocol import Agent, Context, Update
 
 if TYPE_CHECKING:
     from rltoolkit.agents._optimizers import Adam
-    from rltoolkit.agents._returns import n_step_transition
+    from rltoolkit.agents._returns import (
+        Rewards,
+        gae,
+        lambda_returns,
+        n_step_returns,
+        n_step_transition,
+        retrace,
+        rewards_of,
+        vtrace,
+    )
 
 __all__ = [
     "Adam",
     "Agent",
     "Checked",
     "Context",
+    "Rewards",
     "Update",
     "action_mask",
+    "gae",
+    "lambda_returns",
+    "n_step_returns",
     "n_step_transition",
     "param",
     "require_bounded_box",
     "require_one_choice",
+    "retrace",
+    "rewards_of",
+    "vtrace",
 ]
 
 
 def __getattr__(name: str) -> Any:
     """These import JAX, which the replay and coordinator processes do without."""
-    return export(__name__, name, {"Adam": "_optimizers", "n_step_transition": "_returns"})
+    return export(__name__, name, dict.fromkeys(__all__, "_returns") | {"Adam": "_optimizers"})

@@ -8,6 +8,7 @@ import tree
 
 from rltoolkit._arrays import unflatten
 from rltoolkit._errors import InputError
+from rltoolkit.environments._masks import KEY, has_mask
 from rltoolkit.specs import Array, ArraySpec, EnvironmentSpec, Tree
 
 
@@ -16,7 +17,7 @@ class ActionCodec:
 
     Attributes:
         specs: What the agent chooses: int32 from 0, or float32 in [-1, 1]. An element that lacks a bound is
-            not rescaled.
+            not rescaled, and if it has one bound, that is at -1 or 1.
     """
 
     def __init__(self, env_specs: Tree) -> None:
@@ -40,7 +41,9 @@ class ActionCodec:
 def _offset_and_scale(spec: ArraySpec) -> tuple[Any, Any]:
     if spec.discrete:
         return spec.minimum.astype(np.int64) if spec.minimum.any() else None, None
-    low, high = np.where(spec.bounded, spec.minimum, -1), np.where(spec.bounded, spec.maximum, 1)
+    has_low, has_high = spec.minimum > -1e30, spec.maximum < 1e30
+    low = np.where(has_low, spec.minimum, np.where(has_high, spec.maximum - 2, -1))
+    high = np.where(has_high, spec.maximum, low + 2)
     return (high + low) / 2, (high - low) / 2
 
 
@@ -55,7 +58,12 @@ def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
     """The number of actions, for an agent that scores each of them. Refuses any other space."""
     if not _is_one_choice(spec.actions):
         raise _refusal(agent, "one discrete choice, such as Discrete(n)", spec.actions)
-    return int(np.max(spec.actions.num_values))
+    count = int(np.max(spec.actions.num_values))
+    if has_mask(spec.observations):
+        shapes = [part.shape for part in tree.flatten(spec.observations[KEY])]
+        if shapes != [(count,)]:
+            raise InputError(f"The action_mask has the shapes {shapes}. Give it one entry for each of {count} actions.")
+    return count
 
 
 def require_bounded_box(agent: Any, spec: EnvironmentSpec) -> int:
@@ -89,7 +97,13 @@ def _refusal(agent: Any, needs: str, actions: Tree) -> InputError:
 
 
 def action_mask(observation: Tree) -> Array | None:
-    """Which actions are legal, [..., A] bool, if the observation is a dict with an `action_mask`."""
-    if isinstance(observation, Mapping) and "action_mask" in observation:
-        return observation["action_mask"] != 0
-    return None
+    """Which actions are legal, [..., A] bool, if the observation is a dict with an `action_mask`.
+
+    A mask in several parts, one for each discrete action, is joined in their order.
+    """
+    if not has_mask(observation):
+        return None
+    first, *others = [part != 0 for part in tree.flatten(observation[KEY])]
+    if not others:
+        return first
+    return (np if isinstance(first, np.ndarray) else first.__array_namespace__()).concatenate([first, *others], -1)

@@ -155,4 +155,6 @@ class Learner:
         metrics.update(result.metrics)
         self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps
         values = jnp.stack([jnp.mean(metrics[name], dtype=jnp.float32) for name in self._metric_names])
+        if isinstance(sampler, Queue):  # with nothing to learn from, an optimiser's momentum would still move it
+            result = result._replace(state=_jax.where(batch.mask.any(), result.state, state))
         return result.state, (values, lag.max(), result.priorities)

@@ -105,9 +105,10 @@ def log_softmax_policy(q: Array, observation: Tree, temperature: Array) -> Array
     return jax.nn.log_softmax(q / temperature if legal is None else jnp.where(legal, q / temperature, -1e30))
 
 
-def importance_weights(probability: Array, initial_exponent: Array, context: Context) -> Array:
-    """Undoes the bias of priorities, fully by the end of the run (Schaul et al., 2016, section 3.4)."""
-    return (probability.min() / probability) ** (initial_exponent + context.progress * (1 - initial_exponent))
+def importance_weights(agent: Any, probability: Array, context: Context) -> Array:
+    """Undoes the bias of priorities, the more so as β rises over the run (Schaul et al., 2016, section 3.4)."""
+    first, last = agent.importance_sampling_exponent, agent.final_importance_sampling_exponent
+    return (probability.min() / probability) ** (first + context.progress * (last - first))
 
 
 def select(values: Array, action: Array) -> Array:

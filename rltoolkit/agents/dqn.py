@@ -51,10 +51,13 @@ class DQN(Checked):
     max_abs_reward: float | None = param(None, "Rewards are clipped to this for learning.", above=0)
     value_rescaling: bool = param(False, "Predict about the square root of the return.", fixed=True)
     munchausen: bool = param(False, "Bootstrap from a softmax policy, and add its log to the reward.")
-    munchausen_coefficient: float = param(0.9, "α: the weight of that log.", low=0, high=1, tune=(0.5, 0.99))
-    entropy_temperature: float = param(0.03, "τ of Munchausen's softmax.", above=0, tune=(0.003, 0.3))
+    munchausen_coefficient: float = param(0.9, "α: the weight of that log.", low=0, high=1)
+    entropy_temperature: float = param(0.03, "τ of Munchausen's softmax.", above=0)
 
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the torso's dense layers.", low=1)
+    image_network: Literal["nature", "small", "sample_factory", "resnet"] = param(
+        "nature", "The convolutions for images.", fixed=True
+    )
     scale_observations: bool = param(False, "Map observations to [-1, 1] by the bounds of their space.", fixed=True)
     dueling: bool = param(True, "Predict a state value and advantages.")
     head: Literal["scalar", "categorical", "quantile"] = param(
@@ -80,7 +83,8 @@ class DQN(Checked):
     num_sgd_steps_per_step: int = param(32, "Gradient steps between publications of the policy.", low=1)
     prioritized: bool = param(False, "Sample transitions by their TD error.")
     priority_exponent: float = param(0.6, "α: 0 is uniform, 1 is proportional.", low=0)
-    importance_sampling_exponent: float = param(0.4, "β at the start. It rises to 1 over the run.", low=0, high=1)
+    importance_sampling_exponent: float = param(0.4, "β at the start: 1 undoes the bias of priorities.", low=0, high=1)
+    final_importance_sampling_exponent: float = param(1.0, "β moves linearly to this over the run.", low=0, high=1)
     actor_priorities: bool = param(False, "With `prioritized`, new transitions get their error, not the largest.")
 
     def __post_init__(self) -> None:
@@ -91,7 +95,8 @@ class DQN(Checked):
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         num_actions = require_one_choice(self, spec)
         noisy_sizes = self.hidden_sizes[-1:] if self.noisy and not torso else ()
-        encode = torso or nets.default_torso(spec.observations, self.hidden_sizes[: -1 if noisy_sizes else None])
+        plain_sizes = self.hidden_sizes[: -1 if noisy_sizes else None]
+        encode = torso or nets.default_torso(spec.observations, plain_sizes, image_network=self.image_network)
         num_atoms = None if self.head == "scalar" else self.num_atoms
 
         def q(observation: Tree) -> Array:
@@ -155,7 +160,7 @@ class DQN(Checked):
     def update(self, networks: Networks, state: ql.State, batch: Batch, key: Array, context: Context) -> Update:
         weight = 1.0
         if self.prioritized:
-            weight = ql.importance_weights(batch.probability, self.importance_sampling_exponent, context)
+            weight = ql.importance_weights(self, batch.probability, context)
 
         def loss(params: hk.Params) -> tuple[Array, tuple[Array, Array]]:
             losses, priorities, q = self._losses(networks, params, state.target_params, batch, key)

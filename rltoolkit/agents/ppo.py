@@ -136,7 +136,8 @@ class PPO(Checked):
         state, metrics = _jax.scan(gradient_step, state, minibatches)
         scale = state.learning_rate_scale
         if self.target_kl is not None:
-            kl = metrics["kl"].reshape(self.num_epochs, -1)[-1].mean()
+            moved = _actor_critic.evaluate(networks, state.policy, batch)
+            kl = masked_mean(_actor_critic.kl_estimate(moved.log_ratio), batch.mask)
             factor = jnp.where(kl > 2 * self.target_kl, 1 / 1.5, jnp.where(kl < self.target_kl / 2, 1.5, 1))
             scale = jnp.clip(scale * jnp.where(batch.mask.any(), factor, 1), 0.01, 10)
         return Update(

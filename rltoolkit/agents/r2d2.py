@@ -7,7 +7,7 @@ LSTM, and it sees the previous action but not the previous reward, which a deplo
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import haiku as hk
 import jax
@@ -53,6 +53,9 @@ class R2D2(Checked):
     target_update_period: int = param(25, "Gradient steps between copies to the target network.", low=1)
 
     hidden_sizes: tuple[int, ...] = param((32,), "Widths of the torso's dense layers.", low=1)
+    image_network: Literal["nature", "small", "sample_factory", "resnet"] = param(
+        "nature", "The convolutions for images.", fixed=True
+    )
     scale_observations: bool = param(False, "Map observations to [-1, 1] by the bounds of their space.", fixed=True)
     recurrent_size: int = param(32, "The width of the GRU, and of the dense layer after it.", low=1)
     burn_in_length: int = param(4, "Steps that only refresh the stored state.", low=0)
@@ -72,13 +75,14 @@ class R2D2(Checked):
     num_sgd_steps_per_step: int = param(8, "Gradient steps between publications of the policy.", low=1)
     prioritized: bool = param(True, "Sample sequences by their TD errors.")
     priority_exponent: float = param(0.9, "α: 0 is uniform, 1 is proportional.", low=0)
-    importance_sampling_exponent: float = param(0.6, "β at the start. It rises to 1 over the run.", low=0, high=1)
+    importance_sampling_exponent: float = param(0.6, "β at the start: 1 undoes the bias of priorities.", low=0, high=1)
+    final_importance_sampling_exponent: float = param(1.0, "β moves linearly to this over the run.", low=0, high=1)
     max_priority_weight: float = param(0.9, "η: a priority mixes the largest error with the mean.", low=0, high=1)
     actor_priorities: bool = param(False, "With `prioritized`, new sequences get their error, not the largest.")
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         num_actions = require_one_choice(self, spec)
-        encode = torso or nets.default_torso(spec.observations, self.hidden_sizes)
+        encode = torso or nets.default_torso(spec.observations, self.hidden_sizes, image_network=self.image_network)
 
         def head(features: Array) -> Array:
             return nets.q_head(jax.nn.relu(hk.Linear(self.recurrent_size)(features)), num_actions, dueling=True)
@@ -134,7 +138,7 @@ class R2D2(Checked):
         real = batch.mask[self.burn_in_length :]
         weight = 1.0
         if self.prioritized:
-            weight = ql.importance_weights(batch.probability, self.importance_sampling_exponent, context)
+            weight = ql.importance_weights(self, batch.probability, context)
         target_q = self._q(networks, state.target_params, batch)
 
         def loss(params: hk.Params) -> tuple[Array, tuple[Array, Array]]:

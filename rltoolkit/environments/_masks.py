@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tree
 
 from rltoolkit._errors import InputError
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
@@ -12,10 +13,19 @@ from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 KEY = "action_mask"
 
 
+def size(spec: EnvironmentSpec) -> int:
+    """A mask has an entry for each category of each discrete action."""
+    return sum(int(np.sum(part.num_values)) for part in tree.flatten(spec.actions) if part.discrete)
+
+
 def may_be_in_info(spec: EnvironmentSpec) -> bool:
-    """Whether the env chooses one of several actions, and its observation has no mask already."""
-    one_choice = isinstance(spec.actions, ArraySpec) and spec.actions.discrete and not spec.actions.shape
-    return one_choice and not _has_mask(spec.observations)
+    """Whether the env has discrete actions, and its observation has no mask already."""
+    return size(spec) > 0 and not has_mask(spec.observations)
+
+
+def joined(mask: Any) -> Any:
+    """Gymnasium gives the mask of several actions as a tuple or dict of arrays."""
+    return mask if type(mask) is np.ndarray else np.concatenate([np.ravel(part) for part in tree.flatten(mask)])
 
 
 def with_mask(observation: Tree, mask: Any) -> Tree:
@@ -23,18 +33,23 @@ def with_mask(observation: Tree, mask: Any) -> Tree:
     return {KEY: mask, **(observation if isinstance(observation, Mapping) else {"observation": observation})}
 
 
+def from_info(info: Mapping[str, Any], spec: EnvironmentSpec) -> Any:
+    """An observation that comes without a mask, as a final one may, allows every action."""
+    return joined(info[KEY]) if KEY in info else np.ones(size(spec), np.int8)
+
+
 def masked_spec(spec: EnvironmentSpec) -> EnvironmentSpec:
-    mask = ArraySpec((spec.actions.num_values,), np.int8, 0, 1, discrete=True)
+    mask = ArraySpec((size(spec),), np.int8, 0, 1, discrete=True)
     return dataclasses.replace(spec, observations=dict(sorted(with_mask(spec.observations, mask).items())))
 
 
 def check_presence(spec: EnvironmentSpec, observation: Tree) -> None:
     """Refuses to let a policy act without the mask that it was trained with, or with one that it would ignore."""
-    if _has_mask(spec.observations) and not _has_mask(observation):
+    if has_mask(spec.observations) and not has_mask(observation):
         raise InputError(f'This policy was trained with masks. Call policy(observation, {KEY}=info["{KEY}"]).')
-    if _has_mask(observation) and not _has_mask(spec.observations):
+    if has_mask(observation) and not has_mask(spec.observations):
         raise InputError("This policy was trained without action masks, so it cannot follow one. Leave it out.")
 
 
-def _has_mask(observation: Tree) -> bool:
+def has_mask(observation: Tree) -> bool:
     return isinstance(observation, Mapping) and KEY in observation

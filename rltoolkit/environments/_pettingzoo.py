@@ -158,7 +158,7 @@ class GameBatch(BatchedEnvironment):
     def _store(self, slot: int, report: _Report) -> None:
         seen = report.observation
         if self._masked:
-            seen = _masks.with_mask(seen, report.info.get(_masks.KEY, np.ones(self.spec.actions.num_values)))
+            seen = _masks.with_mask(seen, _masks.from_info(report.info, self.spec))
         seen = conform_tree(self.spec.observations, seen, (), f"The observation of {report.agent!r}")
         for batch, value in zip(tree.flatten(self._observations), tree.flatten(seen), strict=True):
             batch[slot] = value

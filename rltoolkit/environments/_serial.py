@@ -58,9 +58,7 @@ class _Gymnasium:
         return result
 
     def _with_mask(self, observation: Any, info: Mapping[str, Any]) -> Tree:
-        """An observation that comes without a mask, as a final one may, allows every action."""
-        mask = info[_masks.KEY] if _masks.KEY in info else np.ones(self.spec.actions.num_values, np.int8)
-        return _masks.with_mask(observation, mask)
+        return _masks.with_mask(observation, _masks.from_info(info, self.spec))
 
 
 class _DmEnv:

@@ -1,12 +1,13 @@
 """Adapts a Gymnasium vector env, under any of its three autoreset modes."""
 
 import copy
+import warnings
 from typing import Any
 
 import gymnasium
 import numpy as np
 import tree
-from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rltoolkit._arrays import conform, conform_tree
 from rltoolkit._errors import InputError
@@ -36,6 +37,12 @@ class VectorBatch(BatchedEnvironment):
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_KeepFinalStep(member) for member in env.unwrapped.envs]
+        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, AsyncVectorEnv):
+            warnings.warn(
+                "Under same-step autoreset an AsyncVectorEnv resets an env before it sends the final observation, so "
+                "an env that reuses its array loses that observation. Next-step autoreset is safe, and faster.",
+                stacklevel=1,
+            )
         self._ended = np.zeros(self.num_envs, bool)
         self._first_observation: Tree = None  # of the slots that ended, until it is reported
         self._waiting_action: Tree = None
@@ -105,10 +112,12 @@ class VectorBatch(BatchedEnvironment):
 
     def _mask(self, info: dict[str, Any]) -> np.ndarray:
         """A slot that gave no mask, as it may with its final observation, allows every action."""
-        masks = np.ones((self.num_envs, self.spec.actions.num_values), np.int8)
+        masks = np.ones((self.num_envs, _masks.size(self.spec)), np.int8)
         if _masks.KEY in info:
             given = info.get(f"_{_masks.KEY}", np.ones(self.num_envs, bool))  # Gymnasium's record of who gave one
-            rows = list(np.asarray(info[_masks.KEY])[given])  # lists arrive in an array of objects
+            rows = [
+                _masks.joined(row) for row in np.asarray(info[_masks.KEY])[given]
+            ]  # an array of objects, for tuples
             masks[given] = conform(rows, masks[given].shape, masks.dtype, "The vector env's action mask")
         return masks
 

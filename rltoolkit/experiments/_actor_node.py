@@ -128,8 +128,9 @@ class ActorNode:
             adder.flush()
         seconds = {**self._loop._take_seconds(), "replay": time.perf_counter() - started}
         inserted, versions = [adder.inserted for adder in self._adders], [each.version for each in self._players]
+        unseen = self._seating.unseen if self._seating else set()
         report = ActorReport(
-            self._loop.steps, inserted, versions[: len(inserted)], self._episodes, self._games, seconds
+            self._loop.steps, inserted, versions[: len(inserted)], self._episodes, self._games, unseen, seconds
         )
         self._loop.steps, self._episodes, self._games = 0, [], []
         for adder in self._adders:

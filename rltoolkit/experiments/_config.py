@@ -58,7 +58,7 @@ class Settings(Checked):
     inference_node: bool = param(False, "When distributed: one node runs the policy for all actors.")
     inference_deadline: float = param(0.002, "Seconds that the inference node waits for a full batch.", low=0)
     cpus_per_actor: float = param(1.0, "On a cluster: the cores that each actor asks for.", low=0)
-    accelerators_per_learner: int = param(0, "On a cluster: the GPUs that each learner asks for.", low=0)
+    accelerators_per_learner: int = param(0, "On a cluster: GPUs for each learner; an inference node gets one.", low=0)
 
     def _limits(self, num_envs: int) -> Limits:
         startup_timeout = self.startup_timeout + self.env_start_interval * num_envs

@@ -47,7 +47,7 @@ class Coordinator:
         self._resources.callback(self._archive.close)
         self._counters = self._archive.counters
         self._ledger, self._turns = Ledger(plan, self._counters), Turns(plan)
-        self._selection = Selection(plan, self._counters)
+        self._selection = Selection(plan, self._counters, self._notices.append)
         if self._archive.is_fresh:
             self._record_decisions(self._selection.start())
 
@@ -215,9 +215,7 @@ class Coordinator:
         for order in copies:
             version, *_ = [learner.copy(order) for learner in self._learners]
             with self._lock:
-                player = self._counters.players[order.player]
-                player.version = player.copied_at = version
-                player.results = []
+                self._selection.copied(order.player, version)
         self._selecting = False
         return Status.WORKED
 
@@ -231,6 +229,7 @@ class Coordinator:
             if self._save_at_end and self._save():
                 return Status.WORKED
             self._archive.write_summary(self._ledger.summary(status, error))
+            self._notices += self._ledger.warnings() if status == "finished" else []
         except RunError as problem:
             if status != "failed":
                 raise
@@ -288,7 +287,6 @@ class Coordinator:
             self._notices.append(f"{report.cut_off} evaluation episodes were cut off at eval_max_steps.")
         if report.turn == self._final_evaluation:
             self._ending = "finished", None
-            self._notices += self._ledger.warnings()
 
     def _has_trained(self) -> bool:
         turns = self._turns

@@ -14,12 +14,13 @@ class PlayerCounters:
     version: int = 0
     learner_steps: int = 0
     skipped_updates: int = 0
+    skipped_in_a_row: int = 0
     max_priority: float = 1.0
     debt: float = 0.0
     copied_at: int = 0  # the version that it got when it last copied another
     values: dict[str, float] = dataclasses.field(default_factory=dict)  # tuned hyperparameters and reward weights
     results: list[float] = dataclasses.field(default_factory=list)  # of its episodes in this period
-    standing: Sequence[float] | None = None
+    standing: Sequence[Any] | None = None
 
 
 @dataclasses.dataclass
@@ -36,6 +37,7 @@ class Counters:
 
     best_member: int = 0
     selections: int = 0
+    copies: int = 0
     selected_at: int = 0
     population_bytes: int = 0
     wins: list[list[float]] = dataclasses.field(default_factory=list)  # of each player over each, in this period

@@ -64,7 +64,7 @@ def _needs(group: str, plan: Plan) -> Needs:
     return {
         "coordinator": Needs(beside_launcher=True),
         "learner": Needs(cpus=1, accelerators=settings.accelerators_per_learner),
-        "inference": Needs(cpus=1),
+        "inference": Needs(cpus=1, accelerators=min(1, settings.accelerators_per_learner)),
         "actor": Needs(cpus=settings.cpus_per_actor),
     }.get(group, Needs())
 

@@ -95,6 +95,8 @@ class LearnerNode:
         own = self._learned[order.player]
         state = self._with_values(self._learned[order.donor].state, order.values)
         self._keep(order.player, own._replace(state=state, version=own.version + 1, valid_from=own.version + 1))
+        if order.player < self._plan.rules.members:
+            self._skipped_in_a_row[order.player] = 0
         return own.version + 1
 
     def _meet_other_learners(self) -> None:
@@ -134,7 +136,8 @@ class LearnerNode:
             self._skipped_in_a_row[member] = 0 if applied else self._skipped_in_a_row[member] + 1
         seconds = {"learner": learned - sampled, "replay": sampled - started + time.perf_counter() - learned}
         counts, max_priority = _counts(self._learned[member]), float(outcome.priorities.max(initial=0))
-        return LearnerReport(member, counts, outcome.metrics, outcome.lag, max_priority, seconds)
+        streak = self._skipped_in_a_row[member]
+        return LearnerReport(member, counts, outcome.metrics, outcome.lag, streak, max_priority, seconds)
 
     def _keep(self, player: int, learned: Learned) -> None:
         self._learned[player] = learned

@@ -25,6 +25,8 @@ class Ledger:
         self._eval_returns: list[float] = []
         self._batches, self._stale = 0, 0.0
         self._plan, self._members = plan, counters.players[: plan.rules.members]
+        self._unseen_terms: set[str] = set()
+        self._has_acted = False
         self._rulings: collections.deque[Ruling] = collections.deque(maxlen=20 * plan.rules.members)
         self._resumed_from, self._earlier_seconds = counters.actor_steps, counters.seconds
         self._started: float | None = None
@@ -39,6 +41,8 @@ class Ledger:
     def add_acting(self, report: ActorReport) -> None:
         counters = self.counters
         counters.actor_steps += report.steps
+        self._unseen_terms = report.unseen_terms & (self._unseen_terms if self._has_acted else report.unseen_terms)
+        self._has_acted = True
         counters.episodes += len(report.episodes)
         returns = [episode.episode_return for episode in report.episodes]
         counters.recent_returns = (counters.recent_returns + returns)[-100:]
@@ -56,6 +60,7 @@ class Ledger:
     def add_learning(self, report: LearnerReport) -> None:
         member = self._members[report.member]
         member.version, member.learner_steps, member.skipped_updates = report.counts
+        member.skipped_in_a_row = report.skipped_in_a_row
         member.max_priority = max(member.max_priority, report.max_priority)
         for name, value in report.metrics.items():
             self._since_line[f"learner/{name}"].append(value)
@@ -111,6 +116,10 @@ class Ledger:
             found.append(f"The run ended before {whose}. Raise num_steps, or lower min_replay_size.")
         if len(self._members) > 1 and not any(member.standing for member in self._members):
             found.append("No member has a result to be ranked by, so member 0 stands for the run. Raise num_steps.")
+        elif len(self._members) > 1 and self._plan.rules.fraction and not self.counters.copies:
+            found.append("No member ever copied another, so this was a random search. population.jsonl says why.")
+        if self._unseen_terms:
+            found.append(f"reward_weights names {min(self._unseen_terms)!r}, which was never in the env's info.")
         return found
 
     def take_line(self, replay_size: int, final: bool = False) -> dict[str, Any] | None:

@@ -43,6 +43,7 @@ class ActorReport(NamedTuple):
     versions: list[int]  # that each member acted with
     episodes: list[Outcome]  # of members
     games: list[list[Outcome]]  # every seat's, where players meet
+    unseen_terms: set[str]  # keys of reward weights that its envs have never given
     seconds: dict[str, float]
 
 
@@ -57,6 +58,7 @@ class LearnerReport(NamedTuple):
     counts: LearnerCounts
     metrics: dict[str, float]
     lag: int
+    skipped_in_a_row: int
     max_priority: float
     seconds: dict[str, float]
 

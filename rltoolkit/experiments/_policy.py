@@ -35,7 +35,7 @@ class Policy:
     def __call__(self, observation: Tree, action_mask: Array | None = None) -> Tree:
         """`action_mask` is for an env that gives its mask in `info` rather than in the observation."""
         if action_mask is not None:
-            observation = _masks.with_mask(observation, action_mask)
+            observation = _masks.with_mask(observation, _masks.joined(action_mask))
         _masks.check_presence(self.spec, observation)
         single = conform_tree(self.spec.observations, observation, (), "The observation")
         batch = tree.map_structure(lambda leaf: leaf[None], single)
@@ -88,7 +88,9 @@ def load_policy(
             "Pass the same function: load_policy(workdir, network_factory=...)."
         )
     members = record.get("population", 1)
-    if member is not None and (member not in range(members) or (checkpoint == "best" and members > 1)):
+    if member is not None and (
+        isinstance(member, bool | float) or member not in range(members) or (checkpoint == "best" and members > 1)
+    ):
         raise InputError(
             f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
             "and only the last checkpoint holds them all."

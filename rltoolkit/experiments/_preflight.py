@@ -34,6 +34,8 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
         watchdog.starting("The first env")
         spec, num_envs, seats, footprint = _probe(config, num_actors)
     rules, distributed = _rules.read(config, config.agent, seats), launcher != LOCAL
+    if rules.objective.startswith("episode/") and not config.episode_observers:
+        raise InputError(f"The objective {rules.objective} must come from an observer. Add one to episode_observers.")
     model = Model(config.agent, spec, config.network_factory, rules.tuned)
     plan = Plan(
         settings=config._settings(),

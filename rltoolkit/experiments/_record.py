@@ -53,8 +53,11 @@ def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
 
 def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> list[str]:
     """Refuses changes that the saved state cannot follow, and lists the other changes of hyperparameters."""
-    fixed = [name for name, about in described_fields(agent).items() if about.fixed]
-    changes = differences(old["agent"], new["agent"], "agent.")
+    described = described_fields(agent)
+    fixed = [name for name, about in described.items() if about.fixed]
+    # A hyperparameter that the agent has gained since had its default then.
+    defaults = {field.name: field.default for field in dataclasses.fields(agent) if field.name in described}
+    changes = differences(json.loads(json.dumps(defaults)) | old["agent"], new["agent"], "agent.")
     blocking = [line for key in ("agent_name", "seed") for line in differences(old[key], new[key], key)]
     for key, default in (("population", 1), ("opponents", "self"), ("objective", None), ("tuned", {})):
         blocking += differences(old.get(key, default), new[key], f"{key}.")

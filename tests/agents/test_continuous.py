@@ -10,6 +10,7 @@ import pytest
 
 from rltoolkit._fields import described_fields
 from rltoolkit.agents import _registry, d4pg, sac, td3
+from rltoolkit.agents._actions import ActionCodec
 from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._continuous import Networks
 from rltoolkit.agents._model import Model, blank_step
@@ -18,6 +19,7 @@ from rltoolkit.replay import Transitions
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 from tests.agents import linear
 from tests.agents.linear import KEY, LATE, SPEC
+from tests.agents.padding import scramble_padding
 from tests.scripted import Counter, record
 
 NAMES = ["sac", "td3", "d4pg"]
@@ -86,3 +88,23 @@ def test_a_users_torso_serves_every_network_and_tunable_settings_can_be_traced(n
 def test_the_presets_for_large_tasks_make_an_update_for_each_step(name, suite):
     table = _registry.agent_class(name)(**_registry.preset(name, [suite])["agent"]).replay(SPEC)
     assert table.batch_size == table.samples_per_insert == 256
+
+
+@pytest.mark.parametrize("agent", [sac.SAC, td3.TD3, d4pg.D4PG], ids=NAMES)
+def test_padding_changes_nothing(agent):
+    agent = agent(n_step=3, hidden_sizes=(4,))
+    batch, _ = record(Counter(2, False, True), Transitions(3), num_episodes=2)
+    batch = batch._replace(action=np.ones((*batch.mask.shape, 1), np.float32))
+    spec = EnvironmentSpec(ArraySpec((4,), np.float32), ArraySpec((1,), np.float32, -1, 1))
+    networks = agent.networks(spec)
+    run = jax.jit(lambda batch: agent.update(networks, agent.init(networks, spec, KEY), batch, KEY, LATE)[:3])
+    jax.tree.map(np.testing.assert_array_equal, run(batch), run(scramble_padding(batch)))
+
+
+def test_the_centre_of_a_half_bounded_action_lies_inside_its_space():
+    codec = ActionCodec(ArraySpec((3,), np.float32, [5, -np.inf, -np.inf], [np.inf, -5, np.inf]))
+    assert codec.decode(np.float32([[0, 0, 0], [-3, -3, -3], [3, 3, 3]])).tolist() == [
+        [6, -6, 0],
+        [5, -9, -3],
+        [9, -5, 3],
+    ]

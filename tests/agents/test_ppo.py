@@ -75,6 +75,10 @@ def test_the_learning_rate_falls_linearly_and_follows_the_kl_divergence(collecte
     def next_rate(state, batch):
         return update(update(state, batch).state, batch).metrics["learning_rate"]
 
+    leap = updater(
+        dataclasses.replace(AGENT, learning_rate=1.0, target_kl=0.01, num_epochs=1, num_minibatches=1), model
+    )
+    assert leap(state, batch).state.learning_rate_scale == pytest.approx(1 / 1.5)  # though its KL was 0 before the step
     assert next_rate(state, batch) == pytest.approx(1.5e-3)
     assert next_rate(state, batch._replace(extras=batch.extras - 0.14)) == pytest.approx(1e-3)  # KL 0.0103
     assert next_rate(state, batch._replace(extras=batch.extras - 1)) == pytest.approx(1e-3 / 1.5)

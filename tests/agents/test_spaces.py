@@ -44,8 +44,8 @@ pickle.dump(actions, sys.stdout.buffer)
 """
 
 
-def train(name, workdir, **settings):
-    """Returns the result, and the observations and actions of each evaluation episode."""
+def configure(name, workdir, steps=200, **settings):
+    """Returns the config, and a list that will hold its evaluation envs."""
     action_space, mask_size, changes = RUNS[name]
     evaluation_envs = []
 
@@ -55,7 +55,13 @@ def train(name, workdir, **settings):
         return env
 
     agent = tasks.default_agent(name, **changes)
-    result = experiments.run_experiment(toy.config(workdir, factory, 200, agent, num_envs=2, **settings), quiet=True)
+    return toy.config(workdir, factory, steps, agent, num_envs=2, **settings), evaluation_envs
+
+
+def train(name, workdir, **settings):
+    """Returns the result, and the observations and actions of each evaluation episode."""
+    config, evaluation_envs = configure(name, workdir, **settings)
+    result = experiments.run_experiment(config, quiet=True)
     return result, [episode for env in evaluation_envs for episode in env.episodes if episode[1]]
 
 
@@ -85,6 +91,24 @@ def test_an_agent_trains_evaluates_and_loads_on_awkward_spaces(name, tmp_path):
     output = subprocess.check_output([*command, plain.workdir], input=pickle.dumps(episodes), env=options["env"])
     same = functools.partial(np.testing.assert_allclose, atol=1e-4)
     tree.map_structure(same, pickle.loads(output), [actions for _, actions in episodes])
+
+
+@pytest.mark.launchpad
+@pytest.mark.parametrize("name", ["r2d2", "impala"])
+def test_awkward_spaces_pass_through_reverb_and_a_resume_carries_the_whole_state_on(name, tmp_path):
+    def counts():
+        """Those of the optimiser's steps, and of the normalisers' samples."""
+        state = toy.saved(tmp_path).read("learner")
+        return {path: float(np.max(array)) for path, array in state.items() if path.endswith("/count")}
+
+    first = experiments.run_distributed(configure(name, tmp_path)[0], 1)
+    before, state = counts(), toy.saved(tmp_path).checksums["learner"]
+    assert before["state/optimizer/count"] == first.learner_steps > 5
+    idle = experiments.run_experiment(configure(name, tmp_path, first.actor_steps + 1)[0])
+    assert (idle.learner_steps, toy.saved(tmp_path).checksums["learner"]) == (first.learner_steps, state)
+    last = experiments.run_experiment(configure(name, tmp_path, 300)[0])
+    assert counts()["state/optimizer/count"] == last.learner_steps
+    assert all(before[path] < count < 2 * before[path] for path, count in counts().items())
 
 
 REFUSALS = [

@@ -14,7 +14,7 @@ from rltoolkit.experiments._population._rules import Rules
 from rltoolkit.specs import FIRST, IDLE, Step, Tree, zeros
 
 _EMPTY = -1  # in a lane that holds no slot; as an index it picks a spare last element
-_PATIENCE = 10_000  # env steps within which the key of each reward weight must turn up
+_PATIENCE = 1_000  # steps of every env within which the key of each reward weight must turn up
 
 
 class Seating:
@@ -26,6 +26,7 @@ class Seating:
     Attributes:
         owners: For each slot, the player of its latest game and that player's version when the game began.
         ended: Games that have ended. The caller empties it.
+        unseen: The keys of reward weights that the env has not yet given a number for.
     """
 
     def __init__(self, players: Sequence[Player], rules: Rules, env: BatchedEnvironment, seed: int) -> None:
@@ -38,8 +39,9 @@ class Seating:
         self._views: list[Step] = []
         self._decisions: dict[int, Decision] = {}  # each player's latest
         self._movers: list[int] = []
+        self._newly_seated: list[int] = []
         self._action = zeros(env.spec.actions, env.num_envs + 1)
-        self._unseen, self._steps = set(players[0].reward_weights), 0
+        self.unseen, self._ticks = set(players[0].reward_weights), 0
 
     def add_first(self, step: Step) -> None:
         self._route(step)
@@ -52,6 +54,10 @@ class Seating:
             decision = self._decisions[index] = self._players[index].decide(self._views[index])
             for batch, chosen in zip(tree.flatten(self._action), tree.flatten(decision.env_action), strict=True):
                 batch[self._slots[index]] = chosen
+        while self._newly_seated:
+            slot = self._newly_seated.pop()
+            player = self.owners[slot][0]
+            self.owners[slot] = player, self._players[player].version
         return Decision(tree.map_structure(lambda leaf: leaf[:-1].copy(), self._action), ())
 
     def add(self, action: Tree, step: Step, extras: Tree, carry: Tree) -> None:
@@ -90,19 +96,24 @@ class Seating:
             if rules.opponents == "members":
                 player = self._any_of(members, seated)
             elif not seated:
-                player = min(filter(self._has_room, members), key=lambda member: self._played[member])
+                player = min(filter(self._has_room, members), key=self._claim)
             else:
                 player = (
                     seated[0] if rules.opponents == "self" else self._any_of(range(rules.members, rules.players), [])
                 )
             slot, lanes = game * seats + seat, self._slots[player]
-            lanes[lanes.argmin()], self.owners[slot] = slot, (player, self._players[player].version)
+            lanes[lanes.argmin()], self.owners[slot] = slot, (player, 0)
+            self._newly_seated.append(slot)
             seated.append(player)
 
     def _vacate(self, game: int) -> None:
         seats = self._env.seats
         for player, _ in self.owners[game * seats : (game + 1) * seats]:
             self._slots[player][self._slots[player] // seats == game] = _EMPTY
+
+    def _claim(self, member: int) -> tuple[int, float]:
+        """The member with the least has the first claim."""
+        return int((self._slots[member] != _EMPTY).sum()), self._played[member]
 
     def _has_room(self, player: int) -> bool:
         return _EMPTY in self._slots[player]
@@ -117,10 +128,10 @@ class Seating:
         keys = self._players[0].reward_weights
         given = self._env.scalars() if keys else {}
         found = {key: given[f"info/{key}"] for key in keys if f"info/{key}" in given}
-        self._unseen, self._steps = self._unseen - found.keys(), self._steps + len(step.reward)
-        if self._unseen and self._steps > _PATIENCE:
+        self.unseen, self._ticks = self.unseen - found.keys(), self._ticks + 1
+        if self.unseen and self._ticks > _PATIENCE:
             raise InputError(
-                f"reward_weights names {min(self._unseen)!r}, but the env's info has had no number of that name in "
+                f"reward_weights names {min(self.unseen)!r}, but the env's info has had no number of that name in "
                 f"{_PATIENCE:,} steps. Check the name, and report a rare term as 0 on the other steps."
             )
         skipped = (step.step_type == FIRST) | (step.step_type == IDLE)

@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from rltoolkit.experiments._population._rules import RATING, RETURN
 from rltoolkit.experiments._population._standings import Standing
 
 _RECENT = 100  # a member is scored on at most this many of its latest episodes
+_ENOUGH = 5  # fewer episodes than this are carried into the next period
+_DIVERGED = 3  # updates in a row that were not finite
 
 
 class Copy(NamedTuple):
@@ -43,9 +46,10 @@ class Decision:
 class Selection:
     """All its state is in the counters, so a checkpoint holds it."""
 
-    def __init__(self, plan: Plan, counters: Counters) -> None:
+    def __init__(self, plan: Plan, counters: Counters, notify: Callable[[str], None]) -> None:
         self._rules, self._settings, self._counters = plan.rules, plan.settings, counters
         self._players, self._members = counters.players, counters.players[: plan.rules.members]
+        self._seats, self._notify, self._tied = plan.seats, notify, False
         self._unscored = 0  # episodes in a row that lacked the objective
         for player in self._players:  # a reward weight that is not tuned follows the config, on a resume too
             player.values = plan.rules.values | {k: v for k, v in player.values.items() if k in plan.rules.ranges}
@@ -96,25 +100,32 @@ class Selection:
         rng, ranked = self._rng(), self._rank()
         counters.best_member = next(iter(ranked), counters.best_member)
         count = min(len(ranked) // 2, math.ceil(rules.fraction * len(ranked) - 1e-9))
-        top, bottom = list(ranked)[:count], list(ranked)[len(ranked) - count :]
+        top, bottom = list(ranked)[: max(1, count)], list(ranked)[len(ranked) - count :]
         decisions, copies = [], []
-        for member in range(rules.members):
-            if member not in ranked:
-                decisions.append(self._decision(member, "kept", "it has no result yet"))
-            elif final or member not in bottom:
-                decisions.append(self._decision(member, "kept", f"rank {list(ranked).index(member) + 1}"))
-            elif donors := [other for other in top if ranked[member].is_clearly_below(ranked[other])]:
-                donor = int(rng.choice(donors))
-                self._players[member].values = _ranges.mutate(self._players[donor].values, rules.ranges, rng)
-                copies.append(Copy(member, donor, self._players[member].values))
-                decisions.append(self._decision(member, "copied", f"the donor has {ranked[donor].score:.4g}", donor))
-            else:
-                decisions.append(self._decision(member, "kept", "the gap to the top is within the noise"))
-        copies += [] if final else self._freeze(rng)
-        for copy in copies:
-            self._players[copy.player].standing = None
+        for member, own in enumerate(self._members):
+            donors, reason = (
+                [],
+                f"rank {list(ranked).index(member) + 1}" if member in ranked else "it has no result yet",
+            )
+            if own.skipped_in_a_row >= _DIVERGED:
+                donors, reason = top if rules.fraction else [], "its updates are not finite"
+            elif member in bottom and not final:
+                donors = [other for other in top if ranked[member].is_clearly_below(ranked[other], len(ranked))]
+                reason = "it is clearly behind" if donors else "the gap to the top is within the noise"
+            donor = int(rng.choice(donors)) if donors and not final else None
+            if donor is not None:
+                own.values = _ranges.mutate(self._players[donor].values, rules.ranges, rng)
+                copies.append(Copy(member, donor, own.values))
+            decisions.append(self._decision(member, "kept" if donor is None else "copied", reason, donor))
+        counters.copies += len(copies)
         self._forget_results()
-        return decisions, copies
+        return decisions, copies if final else copies + self._freeze(rng)
+
+    def copied(self, player: int, version: int) -> None:
+        """The learner has made a copy. Nothing that the player did before says anything of it now."""
+        own = self._players[player]
+        own.version = own.copied_at = version
+        own.results, own.standing, own.skipped_in_a_row = [], None, 0
 
     def _rank(self) -> dict[int, Standing]:
         """Best first. A member with no episode in this period keeps its standing, but an old rating means nothing."""
@@ -123,9 +134,17 @@ class Selection:
             standings = _standings.from_matches(self._counters.wins)
         else:
             standings = _standings.from_episodes([member.results for member in self._members])
-        for member, standing in zip(self._members, standings, strict=False):
+        known = {}
+        for index, (member, standing) in enumerate(zip(self._members, standings, strict=False)):
             member.standing = standing if rated else standing or member.standing
-        known = {index: Standing(*member.standing) for index, member in enumerate(self._members) if member.standing}
+            if member.standing and member.skipped_in_a_row < _DIVERGED:
+                known[index] = Standing(*member.standing)
+        if self._seats > 1 and len(known) > 1 and not self._tied and np.ptp([s.score for s in known.values()]) < 1e-9:
+            self._tied = True
+            self._notify(
+                f"Every member has the same {self._rules.objective}, so none can be selected. In a competitive game "
+                "set opponents=members. In a cooperative one set objective=episode_return."
+            )
         return dict(sorted(known.items(), key=lambda item: -item[1].score))
 
     def _freeze(self, rng: np.random.Generator) -> list[Copy]:
@@ -153,7 +172,7 @@ class Selection:
 
     def _forget_results(self) -> None:
         for member in self._members:
-            member.results = []
+            member.results = member.results if len(member.results) < _ENOUGH else []
         if self._rules.objective == RATING:
             self._counters.wins = [[0.0] * self._rules.players for _ in self._players]
 

@@ -8,28 +8,36 @@ from typing import NamedTuple
 import numpy as np
 
 _ELO = 400 / math.log(10)  # points for each unit of log-odds
+_POOLED_WEIGHT = 4  # how many episodes' worth the other members' variance counts for in a member's own
 
 
 class Standing(NamedTuple):
     score: float
-    error: float  # its standard error
+    error: float | None  # its standard error, if there is anything to estimate it from
 
-    def is_clearly_below(self, other: "Standing") -> bool:
-        """By more than two standard errors of the difference, which does not depend on the scores' sign or scale."""
-        return other.score - self.score > 2 * math.hypot(self.error, other.error)
+    def is_clearly_below(self, other: "Standing", members: int) -> bool:
+        """By so many standard errors that, among this many equal members, some pair would be so once in 20 times.
+
+        The test does not depend on the scores' sign or scale.
+        """
+        if self.error is None or other.error is None:
+            return False
+        threshold = statistics.NormalDist().inv_cdf(1 - 0.05 / (members * (members - 1)))
+        return other.score - self.score > threshold * math.hypot(self.error, other.error)
 
 
 def from_episodes(scores: Sequence[Sequence[float]]) -> list[Standing | None]:
-    """The mean of each member's episodes. A single episode is taken to vary as those of the other members do."""
-    variances = [statistics.variance(each) if len(each) > 1 else None for each in scores]
-    known = [variance for variance in variances if variance is not None]
-    usual = statistics.fmean(known) if known else 0.0
-    return [
-        Standing(statistics.fmean(each), math.sqrt((usual if variance is None else variance) / len(each)))
-        if each
-        else None
-        for each, variance in zip(scores, variances, strict=True)
-    ]
+    """The mean of each member's episodes. Its variance, which a few episodes tell little of, leans on the others'."""
+    squares = [statistics.pvariance(each) * len(each) if each else 0.0 for each in scores]
+    freedom = sum(len(each) - 1 for each in scores if each)
+
+    def standing(own: Sequence[float], own_squares: float) -> Standing:
+        if freedom < _POOLED_WEIGHT:
+            return Standing(statistics.fmean(own), None)
+        variance = (own_squares + _POOLED_WEIGHT * sum(squares) / freedom) / (len(own) - 1 + _POOLED_WEIGHT)
+        return Standing(statistics.fmean(own), math.sqrt(variance / len(own)))
+
+    return [standing(*own) if own[0] else None for own in zip(scores, squares, strict=True)]
 
 
 def from_matches(wins: Sequence[Sequence[float]]) -> list[Standing | None]:

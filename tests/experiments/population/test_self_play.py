@@ -66,17 +66,31 @@ def test_no_move_is_illegal_in_a_turn_based_game_with_masks(tmp_path, agent):
 def test_ratings_follow_the_odds():
     weak, strong = _standings.from_matches([[0, 1000], [3000, 0]])
     assert strong.score - weak.score == pytest.approx(400 * math.log10(3), abs=1)
-    assert weak.is_clearly_below(strong)
+    assert weak.is_clearly_below(strong, 2)
     weak, strong, absent = _standings.from_matches([[0, 4, 0], [6, 0, 0], [0, 0, 0]])
-    assert (weak.is_clearly_below(strong), absent) == (False, None)
+    assert (weak.is_clearly_below(strong, 2), absent) == (False, None)
 
 
 @pytest.mark.parametrize("offset", [-1000, 0, 1000])
 def test_a_gap_is_real_only_beyond_the_noise_whatever_the_sign(offset):
     noise = np.tile([-10.0, 10.0], 8) + offset
     low, near, far, none = _standings.from_episodes([list(noise), list(noise + 5), list(noise + 9), []])
-    assert (low.is_clearly_below(near), low.is_clearly_below(far), none) == (False, True, None)
-    assert not Standing(offset, 0).is_clearly_below(Standing(offset, 0))
+    assert (low.is_clearly_below(near, 2), low.is_clearly_below(far, 2), none) == (False, True, None)
+    assert not Standing(offset, 0).is_clearly_below(Standing(offset, 0), 2)
+
+
+@pytest.mark.parametrize("episodes", [1, 2, 10, 100])
+def test_equal_members_seldom_seem_to_differ(episodes):
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(100):
+        ranked = sorted(_standings.from_episodes(rng.normal(size=(8, episodes)).tolist()), key=lambda each: each.score)
+        alarms += ranked[0].is_clearly_below(ranked[-1], 8)
+    assert alarms <= 20 if episodes == 2 else alarms <= 8
+
+
+def test_a_population_that_only_plays_itself_at_a_zero_sum_game_is_told_the_fix(tmp_path, capsys):
+    experiments.run_experiment(duel(tmp_path, steps=600))
+    assert capsys.readouterr().err.count("set opponents=members") == 1
 
 
 @given(st.floats(-10, 10), st.floats(1e-3, 1e3), st.floats(-1e4, 1e4), st.integers(0, 99))

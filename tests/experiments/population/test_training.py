@@ -9,7 +9,7 @@ import pytest
 import rltoolkit
 from benchmarks.cluster_hosts import isolated
 from rltoolkit import InputError, experiments
-from rltoolkit.agents import Context, _registry, ppo
+from rltoolkit.agents import Context, _registry, ppo, r2d2
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import NamedEnvironment, to_batched
 from rltoolkit.experiments import _preflight
@@ -155,9 +155,10 @@ def test_a_reward_weight_needs_no_population_and_follows_the_config_on_a_resume(
         ({"tune": ["reward.bonus:0:1"]}, "reward_weights=bonus:WEIGHT"),
         ({"tune": ["bid"], "population": 1}, "need a population"),
         ({"opponents": "past"}, "needs a multi-agent env"),
+        ({"objective": "episode/thrift"}, "Add one to episode_observers"),
         ({"objective": "rating"}, "needs members to meet"),
         ({"objective": "info/thrifty"}, "ended without that number. Did you mean 'info/thrift'"),
-        ({"reward_weights": ["bonsu:1"], "steps": 20_000, "num_envs": 64}, "names 'bonsu'.*Check the name"),
+        ({"reward_weights": ["bonsu:1"], "steps": 4000}, "names 'bonsu'.*Check the name"),
     ],
 )
 def test_bad_population_settings_are_refused(tmp_path, settings, message):
@@ -168,7 +169,6 @@ def test_bad_population_settings_are_refused(tmp_path, settings, message):
 @pytest.mark.parametrize("name", sorted(set(_registry.AGENTS) - {"apex", "qr_dqn"}))
 def test_every_tunable_hyperparameter_can_be_traced(name):
     agent = _registry.agent_class(name)(**_registry.preset(name, [])["agent"])
-    agent = dataclasses.replace(agent, munchausen=True) if name == "dqn" else agent
     factory = NamedEnvironment(_registry.preset(name, [])["env_name"])
     plan = _preflight.make_plan(toy.config(None, factory, agent=agent, population=2), "local")
     model = Model(agent, to_batched(factory(0)).spec, None, plan.rules.tuned)
@@ -182,6 +182,49 @@ def test_every_tunable_hyperparameter_can_be_traced(name):
     assert {"learning_rate", "discount"} <= set(state.hyperparameters)
 
 
+def test_first_episodes_count_and_every_member_gets_an_env_when_there_are_enough(tmp_path):
+    settings = {"population": 10, "num_envs": 16, "population_period": 1700}
+    experiments.run_experiment(members.config(tmp_path, 3000, lambda seed: members.Auction(100), **settings))
+    ranked = members.decisions(tmp_path)[10:20]
+    assert None not in [line["score"] for line in ranked]
+    assert ranked[0]["decision"] == "copied"
+
+
+def test_a_member_that_diverges_never_donates_and_is_replaced(tmp_path):
+    class Fragile(Bidder):
+        def update(self, networks, state, batch, key, context):
+            update = super().update(networks, state, batch, key, context)
+            return update._replace(metrics={"loss": jax.numpy.where(self.bid > 50, np.nan, 0)})
+
+    result = experiments.run_experiment(members.config(tmp_path, agent=Fragile(max_lag=0)))
+    lines = members.decisions(tmp_path)
+    diverged = {index for index, line in enumerate(lines[:-4]) if line["hyperparameters"]["bid"] > 50}
+    assert len(diverged) >= 2
+    for index, line in enumerate(lines[4:]):
+        assert (line["reason"] == "its updates are not finite") == (index in diverged)
+        assert line["donor"] is None or index - line["member"] + line["donor"] not in diverged
+        assert index not in diverged or line["decision"] == "copied" or line in lines[-4:]
+    assert lines[-4 + result.summary["best_member"]]["hyperparameters"]["bid"] <= 50
+
+
+def test_a_run_that_never_selected_or_never_saw_a_reward_term_says_so(tmp_path, capsys):
+    config = members.config(tmp_path, 400, population_period=399, reward_weights=["bonsu:1"], eval_episodes=0)
+    experiments.run_experiment(config)
+    printed = capsys.readouterr().err
+    assert "No member ever copied another" in printed
+    assert "names 'bonsu', which was never in the env's info" in printed
+
+
+def test_a_population_of_recurrent_q_learners_trains_and_resumes(tmp_path):
+    agent = r2d2.R2D2(hidden_sizes=(8,), recurrent_size=8, batch_size=4, min_replay_size=8, num_sgd_steps_per_step=2)
+    for steps in (1500, 2000):
+        config = toy.config(tmp_path, NamedEnvironment("CartPole-v1"), steps, agent, population=3, num_envs=4)
+        experiments.run_experiment(config)
+    assert all(player["learner_steps"] > 10 for player in toy.saved(tmp_path).counters["players"])
+    policies = [rltoolkit.load_policy(tmp_path, member=member) for member in range(3)]
+    assert {policy(np.zeros(4)) for policy in policies} <= {0, 1}
+
+
 def check_distributed(workdir):
     assert toy.summary(workdir)["status"] == "finished"
     lines = members.decisions(workdir)
@@ -190,9 +233,11 @@ def check_distributed(workdir):
 
 
 @pytest.mark.launchpad
-@pytest.mark.parametrize("agent", [Bidder(max_lag=1), Bidder()])
-def test_a_population_runs_under_local_mp(tmp_path, agent):
-    experiments.run_distributed(members.config(tmp_path, 6000, agent=agent, population_period=2500), 2)
+@pytest.mark.parametrize(
+    ("agent", "settings"), [(Bidder(max_lag=1), {}), (Bidder(), {"replay_shards": 2, "inference_node": True})]
+)
+def test_a_population_runs_under_local_mp(tmp_path, agent, settings):
+    experiments.run_distributed(members.config(tmp_path, 4000, agent=agent, population_period=2000, **settings), 2)
     check_distributed(tmp_path)
     assert agent.max_lag is None or [members.state(tmp_path, m)["strays"] for m in range(4)] == [0] * 4
 
