@@ -31,6 +31,7 @@ TABLE = _toml.loads((HERE / "scores.toml").read_text("utf-8"))
 TOPOLOGIES = ("local", "distributed")
 SEEDS, SLOW_SEEDS, SLOW_SECONDS = (0, 1, 2, 3, 4), (0, 1, 2), 300
 EPISODES, CURVE_POINTS = 50, 40
+MARGIN = 64  # a run ends on a whole step of its envs, so it may pass num_steps by a few
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,7 +55,9 @@ class Cell:
     @property
     def flags(self) -> list[str]:
         flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
-        return flags + ["--run_distributed"] * (self.topology == "distributed")
+        flags += ["--run_distributed"] * (self.topology == "distributed")
+        steps = cli.parse_flags(self.row["agent"], flags).settings["max_num_actor_steps"]
+        return [*flags, f"--num_steps={min(steps, self.row['budget'] - MARGIN)}"]
 
     def settings(self) -> tuple[dict, set[str]]:
         """The values that decide what a run learns, defaults included, and the names that the preset sets."""
@@ -139,11 +142,6 @@ def learning_curve(metrics: list[dict], steps: int) -> list[list[float]]:
 def train(cell: Cell, seed: int) -> None:
     """Runs one seed and stores its result."""
     settings, _ = cell.settings()
-    if settings["max_num_actor_steps"] > cell.row["budget"]:
-        raise RuntimeError(
-            f"the preset's num_steps, {settings['max_num_actor_steps']:,}, is above the budget of "
-            f"{cell.row['budget']:,}. Lower it in presets/{cell.row['agent']}.toml"
-        )
     workdir, log = WORK / f"{cell}.{seed}", WORK / f"{cell}.{seed}.log"
     command = [sys.executable, "-m", "rltoolkit", "train", cell.row["agent"], *cell.flags, f"--seed={seed}"]
     command += [f"--workdir={workdir}", "--overwrite", "--checkpoint_replay=false", "--keep_checkpoints=1"]
@@ -157,6 +155,8 @@ def train(cell: Cell, seed: int) -> None:
     if cell.settings()[0] != settings:
         raise RuntimeError("the preset changed during the run")
     summary = json.loads((workdir / "summary.json").read_text("utf-8"))
+    if summary["actor_steps"] > cell.row["budget"]:
+        raise RuntimeError(f"the run took {summary['actor_steps']:,} steps, which is over its budget")
     metrics = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text("utf-8").splitlines()]
     run = {
         "seed": seed,
