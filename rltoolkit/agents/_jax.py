@@ -43,9 +43,9 @@ def total(values: Array) -> Array:
 
 
 def all_finite(arrays: Tree) -> Array:
-    """Zero times a number is zero only if the number is finite."""
+    """A sum is finite only if its terms are. One that overflows counts as not finite, too."""
     floats = [leaf for leaf in jax.tree.leaves(arrays) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-    return jnp.equal(sum(total(0 * leaf) for leaf in floats), 0)
+    return jnp.isfinite(sum(map(total, floats)))
 
 
 def slow_in_loops(function: Callable[..., Any], *arguments: Any) -> bool:

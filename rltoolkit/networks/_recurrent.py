@@ -6,6 +6,7 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 
+from rltoolkit.networks._layers import matmul
 from rltoolkit.specs import FIRST, IDLE, Array, Tree
 
 
@@ -37,7 +38,7 @@ def gru(features: Array, step_type: Array, carry: Array) -> tuple[Array, Array]:
     def step(before: Array, inputs: tuple[Array, Array]) -> tuple[Array, Array]:
         from_input, kind = inputs[0], inputs[1][:, None]
         before = jnp.where(kind == FIRST, 0, before)
-        (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_input, 3, -1), jnp.split(before @ weights, 3, -1)
+        (r_x, z_x, n_x), (r_h, z_h, n_h) = jnp.split(from_input, 3, -1), jnp.split(matmul(before, weights), 3, -1)
         reset, keep = jax.nn.sigmoid(r_x + r_h), jax.nn.sigmoid(z_x + z_h)
         after = jnp.where(kind == IDLE, before, keep * before + (1 - keep) * jnp.tanh(n_x + reset * n_h))
         return after, after

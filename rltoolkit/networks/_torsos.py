@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import tree
 
-from rltoolkit.networks._convolution import conv2d
+from rltoolkit.networks._layers import conv2d, linear
 from rltoolkit.specs import Array, ArraySpec, Tree
 
 ImageNetwork = Literal["nature", "small", "sample_factory", "resnet"]
@@ -52,7 +52,7 @@ def default_torso(
         pairs = zip(tree.flatten(specs), jax.tree.leaves(observation), strict=True)
         features = jnp.concatenate([encode(spec, value) for spec, value in pairs], axis=-1)
         for size in hidden_sizes:
-            features = activation(hk.Linear(size)(features))
+            features = activation(linear(features, size))
         return features
 
     return Torso(torso)
@@ -60,7 +60,9 @@ def default_torso(
 
 def is_image(spec: ArraySpec) -> bool:
     """Whether the default torso treats this part of an observation as an image."""
-    return not _is_one_hot(spec) and (len(spec.shape) == 3 or (len(spec.shape) == 2 and min(spec.shape) >= 36))
+    rank = len(spec.shape)
+    large = (rank == 2 and min(spec.shape) >= 36) or (rank == 4 and min(spec.shape[1:3]) >= 36)
+    return not _is_one_hot(spec) and (rank == 3 or large)
 
 
 def _is_one_hot(spec: ArraySpec) -> bool:
@@ -80,7 +82,11 @@ def _as_floats(spec: ArraySpec, value: Array) -> Array:
 def _channels_last(image: Array) -> Array:
     if image.ndim == 3:
         return image[..., None]
-    return jnp.moveaxis(image, 1, 3) if image.shape[1] <= 4 < image.shape[3] else image
+    if image.ndim == 5:  # a stack of colour frames
+        return jnp.moveaxis(image, 1, 3).reshape(len(image), *image.shape[2:4], -1)
+    first, *last_two = image.shape[1:]
+    channels_first = first <= 4 < last_two[1] or first < 36 <= min(last_two)
+    return jnp.moveaxis(image, 1, 3) if channels_first else image
 
 
 def _convolve(image: Array, network: ImageNetwork, activation: Callable) -> Array:

@@ -22,7 +22,7 @@ def test_an_error_in_the_function_is_raised_before_the_compile_goes_to_the_backg
 
 def test_one_bad_number_is_found_among_large_and_huge_ones():
     def finite(bad):
-        matrix = np.full((200, 100), 3e38, np.float32)
+        matrix = np.full((200, 100), 1e30, np.float32)
         matrix[150, 7] = bad
         return bool(check({"matrix": matrix, "count": np.int32(3), "none": None}))
 

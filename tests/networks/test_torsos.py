@@ -5,7 +5,7 @@ import pytest
 
 from rltoolkit.agents._jax import slow_in_loops
 from rltoolkit.networks import default_torso
-from rltoolkit.networks._convolution import conv2d
+from rltoolkit.networks._layers import conv2d, linear
 from rltoolkit.specs import ArraySpec, zeros
 
 
@@ -14,6 +14,8 @@ from rltoolkit.specs import ArraySpec, zeros
     [
         ("nature", (84, 84, 4), 3, 7 * 7 * 64),
         ("nature", (4, 84, 84), 3, 7 * 7 * 64),
+        ("nature", (12, 84, 84), 3, 7 * 7 * 64),
+        ("nature", (4, 84, 84, 3), 3, 7 * 7 * 64),
         ("nature", (84, 84), 3, 7 * 7 * 64),
         ("nature", (10, 10, 4), 1, 8 * 8 * 16),
         ("nature", (3, 3, 2), 0, 18),
@@ -40,14 +42,29 @@ def test_each_part_of_a_nested_observation_is_encoded_by_its_spec():
     assert jax.jit(default_torso(specs, []).function)(observation).tolist() == [[0, 0, 1, 1, 0, 0.25, 7, -3]]
 
 
-@pytest.mark.parametrize(("kernel", "stride", "padding"), [(4, 3, 0), (3, 1, 1)])
-def test_the_convolution_is_haikus_but_its_gradient_may_go_in_a_loop(kernel, stride, padding):
-    image = np.random.default_rng(0).normal(size=(2, 12, 11, 3)).astype(np.float32)
-    ours = hk.transform(lambda x: (conv2d(x, 5, kernel, stride, padding) ** 2).mean())
-    theirs = hk.transform(lambda x: (hk.Conv2D(5, kernel, stride, padding=[(padding, padding)] * 2)(x) ** 2).mean())
-    w = image[0, :kernel, :kernel, :, None] * np.arange(5, dtype=np.float32)
-    params = {"conv2_d": {"w": w, "b": np.arange(5, dtype=np.float32)}}
+def assert_same_values_and_gradients(ours, theirs, inputs):
+    """Returns whether each gradient would be slow in a loop."""
+    ours, theirs = (hk.transform(lambda x, layer=layer: (layer(x) ** 2).mean()) for layer in (ours, theirs))
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(theirs.init, jax.random.key(0), inputs)
+    params = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32), shapes)
     gradients = [jax.value_and_grad(each.apply, (0, 2)) for each in (ours, theirs)]
-    found, expected = (jax.jit(gradient)(params, None, image) for gradient in gradients)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-4), found, expected)
-    assert [slow_in_loops(gradient, params, None, image) for gradient in gradients] == [False, True]
+    found, expected = (jax.jit(gradient)(params, None, inputs) for gradient in gradients)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max()), found, expected)
+    return [slow_in_loops(gradient, params, None, inputs) for gradient in gradients]
+
+
+@pytest.mark.parametrize(("size", "kernel", "stride", "padding"), [(32, 4, 3, 0), (2, 3, 1, 1)])
+def test_the_convolution_is_haikus_but_its_gradient_may_go_in_a_loop(size, kernel, stride, padding):
+    image = np.random.default_rng(0).standard_normal((size, 60, 59, 3), np.float32)
+    assert assert_same_values_and_gradients(
+        lambda x: conv2d(x, 5, kernel, stride, padding),
+        lambda x: hk.Conv2D(5, kernel, stride, padding=[(padding, padding)] * 2)(x),
+        image,
+    ) == [False, True]
+
+
+def test_a_large_dense_layer_is_haikus():
+    features = np.random.default_rng(0).standard_normal((3, 600), np.float32)
+    assert_same_values_and_gradients(
+        lambda x: linear(linear(x, 500), 2), lambda x: hk.Sequential([hk.Linear(500), hk.Linear(2)])(x), features
+    )
