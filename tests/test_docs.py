@@ -35,7 +35,7 @@ def test_the_flags_of_every_command_line_exist():
     assert len(lines) > 10
     for line in lines:
         assert line.split()[0] in known, line
-        assert set(re.findall(r" --([\w.]+)", line)) <= everywhere, line
+        assert set(re.findall(r" --(?!sbatch\.)(?:vary\.)?([\w.]+)", line)) <= everywhere, line
 
 
 def test_links_between_pages_lead_somewhere():

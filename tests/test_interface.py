@@ -1,13 +1,17 @@
-"""Pins every public name, parameter and flag. Run this file to add new ones to public_interface.txt."""
+"""Pins every public name, parameter, flag and stored array. Run this file to add new ones to public_interface.txt."""
 
 import dataclasses
+import functools
 import importlib
 import inspect
 import pathlib
+import zlib
 
 from rltoolkit._fields import described_fields
-from rltoolkit.agents import _registry
+from rltoolkit.agents import _jax, _registry
+from rltoolkit.agents._model import Model
 from rltoolkit.cli import _main, _train
+from rltoolkit.environments import NamedEnvironment, to_batched
 
 ROOT = pathlib.Path(__file__).parents[1]
 PINS = ROOT / "tests" / "public_interface.txt"
@@ -30,6 +34,8 @@ def flags():
             cls for cls in vars(module).values() if dataclasses.is_dataclass(cls) and cls.__module__ == module.__name__
         ]
         found[command] = {flag for cls in own for flag in described_fields(cls)}
+    found["slurm"] |= {"dry_run", "sbatch.OPTION"}  # these have no declaration; tests/cli holds them
+    found["sweep"] |= {"vary.FLAG", "sbatch.OPTION"}
     for agent in _registry.AGENTS:
         known = _train.known_flags(_registry.agent_class(agent))
         found["train"] |= {flag for flag in known if not flag.startswith("agent.")}
@@ -51,9 +57,21 @@ def parameters(name, function):
     return lines
 
 
+def stored_arrays():
+    """What each agent's checkpoint holds on its default env. A change here needs a migration."""
+    for name in _registry.AGENTS:
+        preset = _registry.preset(name, [])
+        spec = to_batched(NamedEnvironment(preset["env_name"])(0)).spec
+        state = Model(_registry.agent_class(name)(**preset["agent"]), spec, None).state_shapes
+        arrays = sorted(f"{path} {leaf.dtype}{leaf.shape}" for path, leaf in _jax.named_arrays(state).items())
+        yield f"a checkpoint of {name} holds {len(arrays)} arrays, with the CRC {zlib.crc32(str(arrays).encode()):08x}"
+
+
+@functools.cache
 def interface():
     lines = [f"rltoolkit {command}" for command in flags()]
     lines += [f"rltoolkit {command} --{flag}" for command, names in flags().items() for flag in names]
+    lines += stored_arrays()
     for module in public_modules():
         for name in module.__all__:
             value, path = getattr(module, name), f"{module.__name__}.{name}"

@@ -47,10 +47,10 @@ def test_only_missing_seeds_run_until_the_preset_changes(monkeypatch):
     assert scores.missing_seeds(CELL.runs()) == [0, 1, 2, 3, 4]
 
 
-def test_a_preset_above_the_budget_is_refused(monkeypatch):
-    change_preset(monkeypatch, num_steps=20_001)
-    with pytest.raises(RuntimeError, match="20,001, is above the budget of 20,000"):
-        scores.train(CELL, 0)
+@pytest.mark.parametrize(("preset", "steps"), [(30_000, 19_936), (10_000, 10_000)])
+def test_a_run_stays_inside_its_budget_whatever_the_preset(monkeypatch, preset, steps):
+    change_preset(monkeypatch, num_steps=preset)
+    assert CELL.settings()[0]["max_num_actor_steps"] == steps
 
 
 def test_doom_is_scored_by_kills():

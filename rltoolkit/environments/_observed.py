@@ -39,9 +39,9 @@ class Observed(BatchedEnvironment):
         return self._record(self._env.reset())
 
     def step(self, action: Tree) -> Step:
-        for slot, (steps, actions) in enumerate(zip(self._steps, self._actions, strict=True)):
-            if len(actions) < len(steps):  # otherwise its last action is pending, or it is between episodes
-                actions.append(_of_slot(action, slot))
+        for slot in range(self.num_envs) if self._observers else ():
+            if len(self._actions[slot]) < len(self._steps[slot]):  # else its action is pending, or it has no episode
+                self._actions[slot].append(_of_slot(action, slot))
         return self._record(self._env.step(action))
 
     def scalars(self) -> dict[str, np.ndarray]:

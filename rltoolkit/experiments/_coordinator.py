@@ -116,7 +116,7 @@ class Coordinator:
             if remaining - sum(budgets.values()) < least:
                 return Waiting("the other actors to take the last steps")
             if not self._turns.can_act():
-                return Waiting("the learner to sample from replay", pause=0.005)
+                return Waiting("the learner to sample from replay", pause=0.025)
             self._ledger.start_clock()
             budgets[name] = min(self._plan.turn_steps, remaining - sum(budgets.values()))
             return self._ledger.turn(budget=budgets[name])

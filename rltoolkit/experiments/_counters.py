@@ -45,7 +45,7 @@ class Counters:
     @classmethod
     def of(cls, checkpoint: Checkpoint | None, players: int = 1) -> "Counters":
         saved = checkpoint.counters if checkpoint else {"players": [{}] * players}
-        own = [PlayerCounters(**_fields_of(PlayerCounters, each)) for each in saved.get("players", [saved])]
+        own = [PlayerCounters(**_fields_of(PlayerCounters, each)) for each in saved["players"]]
         return dataclasses.replace(cls(**_fields_of(cls, saved)), players=own)
 
 

@@ -87,7 +87,7 @@ def load_policy(
             f"The run in {folder} has networks of its own, and a run folder holds no code. "
             "Pass the same function: load_policy(workdir, network_factory=...)."
         )
-    members = record.get("population", 1)
+    members = record["population"]
     if member is not None and (
         isinstance(member, bool | float) or member not in range(members) or (checkpoint == "best" and members > 1)
     ):
@@ -95,11 +95,11 @@ def load_policy(
             f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
             "and only the last checkpoint holds them all."
         )
-    tuned = [name for name in record.get("tuned", ()) if not name.startswith(REWARD)]
+    tuned = [name for name in record["tuned"] if not name.startswith(REWARD)]
     model = Model(agent or _rebuild_agent(record), _record.environment_spec(record), network_factory, tuned)
-    arrays = saved.read(
-        _checkpoints.part_of(saved.counters.get("best_member", 0) if member is None else member, "policy")
-    )
+    if member is None:
+        member = saved.counters["best_member"] if checkpoint == "last" else 0  # a best checkpoint holds one policy
+    arrays = saved.read(_checkpoints.part_of(member, "policy"))
     saved_shapes, shapes = [
         {name: list(a.shape) for name, a in each.items()} for each in (arrays, _jax.named_arrays(model.policy_shapes))
     ]

@@ -58,7 +58,9 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
     _check_sizes(plan)
     _check_nodes(plan)
     _resources.check(plan, footprint)
-    return plan
+    # A queue may pack as many unrolls together as divide both every write and every draw.
+    group = math.gcd(plan.lanes(), plan.learner_windows // plan.num_learners)
+    return dataclasses.replace(plan, schema=plan.schema._replace(group=group))
 
 
 @contextlib.contextmanager

@@ -58,9 +58,8 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> 
     # A hyperparameter that the agent has gained since had its default then.
     defaults = {field.name: field.default for field in dataclasses.fields(agent) if field.name in described}
     changes = differences(json.loads(json.dumps(defaults)) | old["agent"], new["agent"], "agent.")
-    blocking = [line for key in ("agent_name", "seed") for line in differences(old[key], new[key], key)]
-    for key, default in (("population", 1), ("opponents", "self"), ("objective", None), ("tuned", {})):
-        blocking += differences(old.get(key, default), new[key], f"{key}.")
+    identity = ("agent_name", "seed", "population", "opponents", "objective", "tuned")
+    blocking = [line for key in identity for line in differences(old[key], new[key], f"{key}.")]
     if old["env_name"] and new["env_name"]:
         blocking += differences(old["env_name"], new["env_name"], "env_name")
     if not blocking:

@@ -216,6 +216,20 @@ def test_a_run_folder_of_format_1_gives_its_policy_and_resumes(tmp_path):
     assert len(toy.saved_replay(workdir)["windows"]) > windows + 400
 
 
+@pytest.mark.newest
+def test_a_population_of_format_1_gives_each_policy_and_resumes(tmp_path):
+    """Like the other fixture, it must never be regenerated."""
+    workdir = shutil.copytree(FIXTURE / "population", tmp_path / "run")
+    expected = json.loads((FIXTURE / "population.json").read_text())
+    for member, actions in zip((0, 1, None), expected["actions"], strict=True):
+        policy = rltoolkit.load_policy(workdir, member=member)
+        np.testing.assert_allclose([policy(np.array(each)) for each in expected["observations"]], actions, atol=1e-4)
+    decisions = (workdir / "population.jsonl").read_text()
+    cli.main(["train", f"--config={workdir / 'config.json'}", f"--workdir={workdir}", "--num_steps=2000"])
+    assert toy.summary(workdir)["resumed_from_step"] == expected["actor_steps"]
+    assert (workdir / "population.jsonl").read_text().removeprefix(decisions).startswith('{"period": 4')
+
+
 def test_a_run_that_never_saved_leaves_no_best_policy_to_the_next(tmp_path, capsys):
     experiments.run_experiment(toy.config(tmp_path, lambda seed: toy.Env(length=50)))
     shutil.rmtree(*_checkpoints.folders(tmp_path))
