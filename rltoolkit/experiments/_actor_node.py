@@ -74,6 +74,7 @@ class ActorNode:
         self._loop = EnvironmentLoop(self._env, self._seating or self._players[0], adder)
         self._loop._reset()  # a slow first reset is start-up, not a hang
         self._turn: Turn | None = None
+        self._slices = 0
         self._episodes: list[Outcome] = []
         self._games: list[list[Outcome]] = []
 
@@ -87,7 +88,9 @@ class ActorNode:
             if episodes := self._loop.step():
                 self._record(episodes)
             if time.monotonic() > deadline:
-                return Status.DONE if self._coordinator.is_ending() else Status.WORKING
+                self._slices += 1
+                asks = self._plan.launcher == LOCAL or self._slices % 5 == 0  # many actors would swamp a coordinator
+                return Status.DONE if asks and self._coordinator.is_ending() else Status.WORKING
         self._ask(self._report())
         return Status.WORKED
 

@@ -139,14 +139,17 @@ def test_an_update_that_is_not_finite_is_skipped_and_counted(tmp_path):
     assert state["health"] == 0
 
 
-def test_a_streak_of_them_stops_the_run_with_a_good_checkpoint(tmp_path):
+@pytest.mark.parametrize("distributed", [False, pytest.param(True, marks=pytest.mark.launchpad)])
+def test_a_streak_of_them_stops_the_run_with_a_good_checkpoint(tmp_path, distributed):
     def factory(seed):
         return toy.Env(reward=lambda steps: toy.POISON if steps > 128 else 1.0)
 
     with pytest.raises(RunError, match=r"updates in a row .* not finite"):
-        experiments.run_experiment(toy.config(tmp_path, factory, 5000, toy.Tally(max_replay_size=64)))
+        config = toy.config(tmp_path, factory, 5000, toy.Tally(max_replay_size=64))
+        experiments.run_distributed(config, 1) if distributed else experiments.run_experiment(config)
     state = toy.saved(tmp_path).read("policy")
-    assert (state["health"], state["updates"]) == (0, 28)
+    assert state["health"] == 0
+    assert distributed or state["updates"] == 28
 
 
 def test_a_hung_env_ends_the_run_with_its_stack(tmp_path):
