@@ -18,6 +18,7 @@ from rltoolkit.replay._table import Prioritized, Table
 T = TypeVar("T")
 
 _ITEMS_MIXED = 128  # windows of this many packed items are shuffled together before they reach a batch
+_BYTES_AHEAD = 2**20  # small windows are fetched a whole sample ahead
 _ITEMS_IN_FLIGHT = 48  # beyond 50, Reverb logs a warning for every item
 
 
@@ -88,7 +89,8 @@ class ReverbReplay:
             if self._table.is_queue:  # fetching ahead would take windows out of the queue
                 stream = self._client.NewSampler(TABLE, count, count)
             else:  # Reverb's threads fetch ahead while the learner updates
-                stream = self._stream = self._stream or self._client.NewSampler(TABLE, -1, min(512, count))
+                ahead = min(count, max(512, _BYTES_AHEAD // (self._layout.window_bytes * self._layout.per_item)))
+                stream = self._stream = self._stream or self._client.NewSampler(TABLE, -1, ahead)
             return [stream.GetNextTrajectory() for _ in range(count)]
 
         return self._call("sample", fetch)
