@@ -49,7 +49,8 @@ class Actor:
 
     def set_progress(self, env_steps: int, progress: float) -> None:
         # NumPy values are copied to the device on every call that uses them, so put them there once.
-        self._context = Context(*self._put(np.array([env_steps, progress], np.float32)), self._ranks)
+        steps, fraction = self._put(np.array([env_steps, progress], np.float32))
+        self._context = Context(steps, fraction, self._ranks)
 
     def decide(self, step: Step) -> Decision:
         (action, extras, carry), self._memory = self._act(self.policy, self._memory, step, self._context)

@@ -223,7 +223,7 @@ class _Writer:
         self._in_flight = leave
 
 
-def _stack(arrays: Sequence[np.ndarray]) -> np.ndarray:
+def _stack(arrays: Sequence[Any]) -> np.ndarray:
     """`np.stack` for thousands of tiny arrays of one shape, at a tenth of the cost."""
     return np.frombuffer(bytearray().join(arrays), arrays[0].dtype).reshape(len(arrays), *arrays[0].shape)
 
