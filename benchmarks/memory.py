@@ -1,8 +1,9 @@
-"""Measures the memory of Atari replay, and the growth of each process over a long run.
+"""Measures the memory of Atari replay, growth over a long run, and the cost of more envs and more replay.
 
     python benchmarks/memory.py atari --replay=embedded
     python benchmarks/memory.py atari --replay=reverb
     python benchmarks/memory.py growth
+    python benchmarks/memory.py scale
 
 `atari` fills DQN's table with a million transitions through the real adder. To save emulator time it plays
 20,000 steps of Pong at random and feeds them in again and again. No back end can tell: each stores, and Reverb
@@ -23,6 +24,7 @@ import psutil
 from chaos import NODES, node_pid, steps_so_far
 
 from rltoolkit import adders, environments, replay, specs
+from rltoolkit.replay._rows import Chunk
 
 TRANSITIONS, NUM_ENVS = 1_000_000, 16
 
@@ -95,13 +97,67 @@ def _peaks(pids: dict[str, int], seconds: float) -> dict[str, float]:
     return peaks
 
 
+def actor_threads(num_envs: int) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        flags = [f"--workdir={folder}", f"--num_envs={num_envs}", "--env_name=Acrobot-v1", "--num_steps=200000"]
+        flags += ["--run_distributed", "--num_actors=1", "--agent.hidden_sizes=16", "--quiet"]
+        with subprocess.Popen([sys.executable, "-m", "rltoolkit", "train", "dqn", *flags]) as run:
+            try:
+                while steps_so_far(pathlib.Path(folder)) < 5000 and run.poll() is None:
+                    time.sleep(0.1)
+                actor = psutil.Process(node_pid(pathlib.Path(folder), "actor_0"))
+                return min(time.sleep(0.05) or actor.num_threads() for _ in range(20))  # some last for one call
+            finally:
+                run.terminate()
+
+
+def sampling_costs(back_end: str, sampler: replay.Uniform | replay.Prioritized, capacity: int) -> list[float]:
+    """CPU microseconds to draw a CartPole transition, from full tables of this capacity and ten times it."""
+    spec = environments.to_batched(environments.NamedEnvironment("CartPole-v1")(seed=0)).spec
+    schema, rng = replay.RowFormat(spec, replay.Transitions()).schema, np.random.default_rng(0)
+    rows, windows, heads = np.zeros(1001, schema.row), np.arange(1000)[:, None] + [0, 1], np.zeros(1000, schema.head)
+    with contextlib.ExitStack() as stack:
+        stores = []
+        for size in (capacity, 10 * capacity):
+            table = replay.Table(sampler=sampler, capacity=size)
+            if back_end == "reverb":
+                from rltoolkit.replay._reverb_server import ReverbServer
+
+                server = stack.enter_context(contextlib.closing(ReverbServer(table, schema)))
+                stores.append(stack.enter_context(contextlib.closing(server.connect(60))))
+            else:
+                stores.append(replay.EmbeddedReplay(table, schema))
+            writer = stores[-1].writer()
+            for _ in range(size // 1000):
+                writer.write(Chunk(rows, windows, heads, rng.random(1000)))
+        costs = np.zeros((15, 2))
+        for repeat, index in np.ndindex(costs.shape):  # in turn, so that a noisy spell slows both
+            started = time.process_time()
+            for _ in range(8):
+                stores[index].sample(2048)
+            costs[repeat, index] = (time.process_time() - started) / (8 * 2048)
+    return (1e6 * np.median(costs, axis=0)).tolist()
+
+
+def scale() -> bool:
+    threads = [actor_threads(8), actor_threads(80)]
+    print(f"threads in an actor: {threads[0]} with 8 envs, {threads[1]} with 80")
+    held = threads[1] <= threads[0]
+    for back_end, sampler in itertools.product(["embedded", "reverb"], [replay.Uniform(), replay.Prioritized()]):
+        small, large = sampling_costs(back_end, sampler, 100_000)
+        name = f"{back_end}, {type(sampler).__name__}"
+        print(f"{name}: {small:.3f} µs a sample from 100,000, {large:.3f} from 1,000,000: {large / small:.2f} times")
+        held &= large <= 1.5 * small
+    return held
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", choices=["atari", "growth"])
+    parser.add_argument("what", choices=["atari", "growth", "scale"])
     parser.add_argument("--replay", choices=["embedded", "reverb"], default="embedded")
     arguments = parser.parse_args()
-    held = atari(arguments.replay) if arguments.what == "atari" else all([growth(False), growth(True)])
-    sys.exit(not held)
+    checks = {"atari": lambda: atari(arguments.replay), "growth": lambda: growth(False) & growth(True), "scale": scale}
+    sys.exit(not checks[arguments.what]())
 
 
 if __name__ == "__main__":

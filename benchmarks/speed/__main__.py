@@ -1,69 +1,75 @@
-"""Runs rltoolkit beside its peers, in alternating runs, and prints a table. Run nothing else meanwhile.
+"""Runs rltoolkit beside Stable-Baselines3, SBX and Sample Factory, and prints tables. Run nothing else meanwhile.
 
-    python benchmarks/speed W1
+    python benchmarks/speed            # every row
+    python benchmarks/speed W1 W4      # the rows whose names contain any of these
+    python benchmarks/speed --report   # the recorded figures, and docs/speed.png
 
-Each peer runs with one thread and with its default, and is credited with the better.
+Each round runs every side once, in turn. The first also tries each of a peer's thread settings, and keeps the best.
 """
 
 import argparse
 import json
-import statistics
 import sys
+import time
 
-from measure import HERE, Measurement, Side, measure
-from workloads import ROWS, Row
+import psutil
+import report
+from measure import HERE, limit, measure
+from workloads import MODES, ROWS, Row, Side
 
 RESULTS = HERE.parent / "results" / "speed.json"
 
 
-def sides(row: Row, bursts: bool) -> list[Side]:
-    peers = [Side(row.peer, json.dumps(row.peer_workload), 0, one_thread, bursts) for one_thread in (False, True)]
-    return [Side("ours", json.dumps(row.workload), row.num_actors), *peers]
+def run_side(results: dict, side: Side, seconds: float, seed: int) -> None:
+    for mode in [report.best_mode(results, side)] if seed else side.modes:
+        figures = measure(side.toolkit, side.workload, mode, seconds, seed)
+        figures = {name: round(value, 3) for name, value in figures.items()}
+        results["runs"].setdefault(report.key(side, mode), []).append(figures)
+        print(f"round {seed + 1}: {report.key(side, mode)}: {figures}", file=sys.stderr)
 
 
-def summarise(runs: list[Measurement]) -> dict:
-    speeds = [run.steps_per_second for run in runs]
-    medians = Measurement(*map(statistics.median, zip(*runs, strict=True)))
-    return {name: round(value, 4) for name, value in medians._asdict().items()} | {"runs": [round(s) for s in speeds]}
+def run(rows: dict[str, Row], arguments: argparse.Namespace) -> dict:
+    results: dict = {
+        "seconds": arguments.seconds,
+        "cores": len(psutil.Process().cpu_affinity()),
+        "limits": {},
+        "runs": {},
+    }
+    deadline = time.monotonic() + 60 * arguments.minutes
+    sides = list(dict.fromkeys(side for row in rows.values() for side in row.ours + row.others))
+    for side in dict.fromkeys(row.ours[0] for row in rows.values() if row.figure != "steps_per_second"):
+        if "cold" not in MODES[side.modes[0]]:
+            measure(side.toolkit, side.workload, side.modes[0], seconds=0)  # fills the compilation cache
+    limited = {side.workload for row in rows.values() if row.has_limit for side in row.ours}
+    for seed in range(arguments.rounds):
+        for side in sides:
+            if seed and time.monotonic() > deadline:
+                return results
+            if side.workload in limited - results["limits"].keys():
+                results["limits"][side.workload] = {name: round(us, 2) for name, us in limit(side.workload).items()}
+            run_side(results, side, arguments.seconds, seed)
+            if arguments.record:
+                RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rows", nargs="*", default=[""], help="the rows whose names contain any of these")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=10, help="the length of each timed window")
-    parser.add_argument("--bursts", action="store_true", help="peers make their updates in bursts as long as ours")
-    parser.add_argument("--record", action="store_true", help=f"store the figures in results/{RESULTS.name}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=10, help="the least length of each timed window")
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="cut later rounds short after this long")
+    parser.add_argument("--record", action="store_true", help=f"replace results/{RESULTS.name}, run by run")
+    parser.add_argument("--report", action="store_true", help="run nothing: print the record, and draw its chart")
     arguments = parser.parse_args()
     rows = {name: row for name, row in ROWS.items() if any(part in name for part in arguments.rows)}
     if not rows:
         parser.error(f"No row matches. The rows are: {'; '.join(ROWS)}")
-
-    runs: dict[Side, list[Measurement]] = {side: [] for row in rows.values() for side in sides(row, arguments.bursts)}
-    for _ in range(arguments.repeats):
-        for side, results in runs.items():
-            results.append(measure(side, arguments.seconds))
-            print(side._replace(workload=json.loads(side.workload)["num_envs"]), results[-1], file=sys.stderr)
-
-    print("| workload | steps/s (range) | peer's steps/s (range) | ratio | target | GB | peer's GB |")
-    print("| --- " * 7 + "|")
-    figures, fair = {}, True
-    for name, row in rows.items():
-        ours, *peers = [summarise(runs[side]) for side in sides(row, arguments.bursts)]
-        peer = max(peers, key=lambda side: side["steps_per_second"])
-        ratio = ours["steps_per_second"] / peer["steps_per_second"]
-        speeds = [f"{s['steps_per_second']:,.0f} ({min(s['runs']):,}–{max(s['runs']):,})" for s in (ours, peer)]
-        target = f"{row.target}, {'met' if ratio >= row.target else 'missed'}"
-        memory = f"{ours['memory_gb']:.2f} | {peer['memory_gb']:.2f}"
-        print(f"| {name} | {speeds[0]} | {row.peer.upper()} {speeds[1]} | {ratio:.2f} | {target} | {memory} |")
-        figures[name + ", peer in bursts" * arguments.bursts] = {"ours": ours, row.peer: peer, "ratio": round(ratio, 2)}
-        if not 0.95 < ours["updates_per_step"] / peer["updates_per_step"] < 1.1:
-            fair = False
-            print(f"{name}: the updates per env step differ: {ours} against {peer}", file=sys.stderr)
-    if arguments.record:
-        stored = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
-        RESULTS.write_text(json.dumps(stored | figures, indent=1, ensure_ascii=False) + "\n")
-    sys.exit(not fair)
+    results = json.loads(RESULTS.read_text()) if arguments.report else run(rows, arguments)
+    print(report.tables(results, rows))
+    if arguments.report:
+        report.draw(results, HERE.parents[1] / "docs" / "speed.png")
+    sys.exit("\n".join(report.unequal_updates(results)) or 0)
 
 
 if __name__ == "__main__":

@@ -2,103 +2,137 @@
 
 import contextlib
 import json
+import math
 import os
 import pathlib
 import subprocess
 import sys
 import tempfile
 import time
-from typing import NamedTuple
+from collections.abc import Callable
 
 import counting
+import peers
 import psutil
+from workloads import MODES, WORKLOADS
 
-HERE = pathlib.Path(__file__).parent
+HERE = pathlib.Path(__file__).resolve().parent
 ONE_THREAD = dict.fromkeys(["OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "PJRT_NPROC", "NPROC"], "1")
-_PEER_PACKAGES = ["torch==2.13.0", "stable-baselines3==2.9.*", "sbx-rl==0.28.*"]
-_WARM_UP_SECONDS, _DEADLINE = 3.0, 300.0
+_SCRIPTS = {
+    "rltoolkit": ("run_ours.py", {}),
+    "SB3": ("run_baselines.py", {"library": "stable_baselines3"}),
+    "SBX": ("run_baselines.py", {"library": "sbx"}),
+    "SF": ("run_sample_factory.py", {}),
+}
+_WARM_UP_SECONDS, _DEADLINE = 1.0, 75.0
 
 
-class Side(NamedTuple):
-    """Who runs what. A peer may be held to one thread, and may make its updates in bursts as long as ours."""
-
-    toolkit: str
-    workload: str  # as JSON
-    num_actors: int = 0
-    one_thread: bool = False
-    bursts: bool = False
+def environment(one_thread: bool) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
+    return inherited | {"PYTHONPATH": str(HERE.parent.parent)} | (ONE_THREAD if one_thread else {})
 
 
-class Measurement(NamedTuple):
-    steps_per_second: float
-    updates_per_step: float
-    first_step_seconds: float
-    memory_gb: float  # the proportional set size of all its processes
+class Run:
+    """One toolkit's processes, and the counts of their envs."""
+
+    def __init__(self, toolkit: str, workload: dict, mode: dict, folder: pathlib.Path) -> None:
+        script, keywords = _SCRIPTS[toolkit]
+        keywords, self._output = keywords | mode, folder / "output"
+        env = environment(keywords.pop("one_thread", False)) | {"BENCHMARK_COUNTERS": str(folder / "counters")}
+        if keywords.pop("cold", False):
+            env["XDG_CACHE_HOME"] = str(folder / "cache")
+        (folder / "counters").write_bytes(bytes(8 * counting.SLOTS))
+        self.counts = counting.counters(env["BENCHMARK_COUNTERS"])
+        python = sys.executable if toolkit == "rltoolkit" else peers.python(toolkit)
+        command = [python, HERE / script, json.dumps(workload), folder / "run", json.dumps(keywords)]
+        with open(self._output, "w") as output:
+            self._launched = time.monotonic()
+            self._process = psutil.Popen(command, env=env, cwd=folder, stdout=output, stderr=output)
+
+    def steps(self) -> int:
+        return sum(self.counts[counting.STEPS])
+
+    def wait_until(self, condition: Callable[[], bool]) -> float:
+        """Returns the seconds since the launch."""
+        while not condition():
+            if self._process.poll() is not None or time.monotonic() - self._launched > _DEADLINE:
+                raise RuntimeError(f"{self._process.args} stopped or stalled:\n{self._output.read_text()[-3000:]}")
+            time.sleep(0.01)
+        return time.monotonic() - self._launched
+
+    def mark(self, after: float, rollout: int) -> tuple[int, float]:
+        """The steps and the time, `after` seconds from now, as the next rollout is half done.
+
+        Steps come in bursts between updates, so a window must hold a whole number of those cycles.
+        """
+        time.sleep(after)
+        goal = (round(self.steps() / rollout) + 0.5) * rollout
+        seconds = self.wait_until(lambda: self.steps() >= goal)
+        return self.steps(), seconds
+
+    def memory_gb(self) -> float:
+        """The proportional set size of all its processes."""
+        total = 0
+        for process in [self._process, *self._process.children(recursive=True)]:
+            with contextlib.suppress(psutil.Error):
+                total += process.memory_full_info().pss
+        return total / 1e9
+
+    def stop(self, gently: bool) -> None:
+        processes = [self._process, *self._process.children(recursive=True)] if self._process.poll() is None else []
+        if gently:
+            self._process.terminate()
+            with contextlib.suppress(psutil.TimeoutExpired):
+                self._process.wait(30)
+        for process in processes:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        self._process.wait()
 
 
-def peer_python() -> pathlib.Path:
-    """Builds the peers' environment the first time. They need Python 3.11 or newer."""
-    folder = HERE.parent / ".peers" / "sb3"
-    if not (folder / "ready").exists():
-        subprocess.run(
-            [os.environ.get("PEER_PYTHON", "python3.11"), "-m", "venv", "--clear", folder], check=True, cwd="/"
-        )
-        subprocess.run([folder / "bin" / "pip", "install", "--quiet", *_PEER_PACKAGES], check=True)
-        (folder / "ready").touch()
-    return folder / "bin" / "python"
-
-
-def measure(side: Side, seconds: float) -> Measurement:
-    with tempfile.TemporaryDirectory() as folder, open(pathlib.Path(folder, "output"), "w+") as output:
-        path, workdir = pathlib.Path(folder, "counters"), pathlib.Path(folder, "run")
-        path.write_bytes(bytes(8 * counting.SLOTS))
-        counters, ours = counting.counters(str(path)), side.toolkit == "ours"
-        if ours:
-            command = [sys.executable, HERE / "run_ours.py", side.workload, str(side.num_actors), workdir]
-        else:
-            command = [peer_python(), HERE / "run_peer.py", side.toolkit, side.workload, "bursts" * side.bursts]
-        env = {name: value for name, value in os.environ.items() if name not in ONE_THREAD}
-        env |= {"BENCHMARK_COUNTERS": str(path), **(ONE_THREAD if side.one_thread else {})}
-        launched = time.monotonic()
-        process = subprocess.Popen(command, env=env, stdout=output, stderr=output)
-
-        def steps() -> int:
-            if process.poll() is not None or time.monotonic() - launched > _DEADLINE:
-                output.seek(0)
-                raise RuntimeError(f"{side} stopped or stalled:\n{output.read()[-3000:]}")
-            return sum(counters[counting.FIRST_ENV :])
-
-        def wait_for(count: int) -> None:
-            while steps() < count:
-                time.sleep(0.02)
-
-        workload = json.loads(side.workload)
-        agent = workload["agent"]
-        before_learning, rollout = agent.get("min_replay_size", 0), workload["num_envs"] * agent.get("unroll_length", 0)
+def measure(toolkit: str, name: str, mode: str, seconds: float, seed: int = 0) -> dict[str, float]:
+    workload, ours = WORKLOADS[name] | {"seed": seed}, toolkit == "rltoolkit"
+    before_learning = workload["agent"].get("min_replay_size", 0)
+    with tempfile.TemporaryDirectory() as folder:
+        run = Run(toolkit, workload, MODES[mode], pathlib.Path(folder))
         try:
-            wait_for(1)
-            first_step = time.monotonic() - launched
-            wait_for(before_learning + max(3 * rollout, 2 * before_learning, 200))  # past every compile
-            time.sleep(_WARM_UP_SECONDS)
-            start_steps, start = steps(), time.monotonic()
-            time.sleep(seconds)
-            speed = (steps() - start_steps) / (time.monotonic() - start)
-            memory = _memory(psutil.Process(process.pid))
+            figures = {"first_step_seconds": run.wait_until(lambda: run.steps() > 0)}
+            if workload["goal"]:
+                figures["goal_seconds"] = _until_goal(run, workload)
+            elif "cold" in MODES[mode]:
+                return figures
+            else:
+                figures["steps_per_second"] = _speed(run, workload, seconds)
+            figures["memory_gb"] = run.memory_gb()
         finally:
-            process.terminate()
-            process.wait()
-        updates, at_step = counters[counting.UPDATES], counters[counting.STEPS_AT_UPDATE]
+            run.stop(gently=ours)
+        updates, steps = run.counts[counting.UPDATES], run.counts[counting.STEPS_AT_UPDATE]
         if ours:
-            updates, at_step = (
-                json.loads((workdir / "summary.json").read_text())["learner_steps"],
-                sum(counters[counting.FIRST_ENV :]),
-            )
-        return Measurement(speed, updates / (at_step - before_learning), first_step, memory)
+            summary = json.loads(pathlib.Path(folder, "run", "summary.json").read_text())
+            updates, steps = summary["learner_steps"], run.steps()
+        return figures | {"updates": updates, "steps": steps - before_learning}
 
 
-def _memory(root: psutil.Process) -> float:
-    total = 0
-    for process in [root, *root.children(recursive=True)]:
-        with contextlib.suppress(psutil.Error):
-            total += process.memory_full_info().pss
-    return total / 1e9
+def _speed(run: Run, workload: dict, seconds: float) -> float:
+    agent = workload["agent"]
+    rollout = workload["num_envs"] * agent.get("unroll_length", 1)
+    past_compiling = 4 * rollout + agent.get("min_replay_size", 0) * (4 if workload["num_envs"] > 1 else 1.7)
+    run.wait_until(lambda: run.steps() > past_compiling)
+    (first, start), (last, end) = run.mark(_WARM_UP_SECONDS, rollout), run.mark(seconds, rollout)
+    return (last - first) / (end - start)
+
+
+def _until_goal(run: Run, workload: dict) -> float:
+    """Infinite if the run's steps are used up first."""
+
+    def reached() -> bool:
+        return sum(run.counts[counting.RETURNS]) >= workload["goal"] * counting.EPISODES_KEPT
+
+    seconds = run.wait_until(lambda: reached() or run.steps() > 0.95 * workload["steps"])
+    return seconds if reached() else math.inf
+
+
+def limit(name: str) -> dict[str, float]:
+    """Microseconds for each env step in the bare env, the policy call and the gradient step, on one thread."""
+    command = [sys.executable, HERE / "run_bare.py", json.dumps(WORKLOADS[name])]
+    return json.loads(subprocess.run(command, env=environment(True), check=True, stdout=subprocess.PIPE).stdout)

@@ -1,0 +1,121 @@
+"""Turns the runs into tables and a chart, and checks that every side made its share of updates."""
+
+import itertools
+import pathlib
+import statistics
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from workloads import MODES, ROWS, WORKLOADS, Row, Side
+
+
+def key(side: Side, mode: str) -> str:
+    return f"{side.toolkit} | {side.workload} | {mode}"
+
+
+def best_mode(results: dict, side: Side) -> str:
+    """By the first round."""
+
+    def merit(mode: str) -> float:
+        first = results["runs"][key(side, mode)][0]
+        return first.get("steps_per_second") or -first.get("goal_seconds", 0)
+
+    return max(side.modes, key=merit)
+
+
+class Summary(NamedTuple):
+    side: Side
+    mode: str
+    values: list[float]
+    memory_gb: float | None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.values)
+
+    def __str__(self) -> str:
+        style = ",.0f" if self.median > 50 else ".1f"
+        return f"{self.median:{style}} ({min(self.values):{style}}–{max(self.values):{style}})"
+
+
+def compare(results: dict, row: Row) -> tuple[Summary, Summary, float]:
+    """Our best side, the best other, and how many times as good ours is."""
+
+    def summary(side: Side) -> Summary:
+        mode = best_mode(results, side)
+        runs = results["runs"][key(side, mode)]
+        memory = [run["memory_gb"] for run in runs if "memory_gb" in run]
+        return Summary(side, mode, [run[row.figure] for run in runs], statistics.median(memory) if memory else None)
+
+    power = 1 if row.figure == "steps_per_second" else -1
+    ours, other = (max(map(summary, sides), key=lambda each: each.median**power) for sides in (row.ours, row.others))
+    return ours, other, (ours.median / other.median) ** power
+
+
+def tables(results: dict, rows: dict[str, Row]) -> str:
+    lines = []
+    for title, group in itertools.groupby(rows.items(), lambda item: item[1].table):
+        cells = [{"": name, **_cells(results, row)} for name, row in group]
+        lines += [f"\n{title}\n", _line(cells[0]), _line(["---"] * len(cells[0])), *(_line(c.values()) for c in cells)]
+    costs = [
+        [name, *(f"{us[part]:,.1f}" for part in ("env", "policy", "update"))] for name, us in results["limits"].items()
+    ]
+    if costs:
+        lines += ["\nLimits\n", *map(_line, [["µs for each env step", "env", "policy", "update"], ["---"] * 4, *costs])]
+    return "\n".join(lines)
+
+
+def _cells(results: dict, row: Row) -> dict[str, str]:
+    ours, other, ratio = compare(results, row)
+    unit = "steps/s" if row.figure == "steps_per_second" else "seconds"
+    name = "" if other.side.toolkit == "rltoolkit" else f"{other.side.toolkit} "
+    cells = {unit: str(ours), "against": f"{name}{other}", "ratio": f"{ratio:.2f}"}
+    if row.target:
+        cells["target"] = f"{row.target:g}, {'met' if ratio >= row.target else '**missed**'}"
+    if row.has_limit:
+        # A small network in one process runs on one core.
+        one_core = "num_actors" not in MODES[ours.mode] and WORKLOADS[ours.side.workload]["env"] == "CartPole-v1"
+        limit = (1 if one_core else results["cores"]) * 1e6 / sum(results["limits"][ours.side.workload].values())
+        cells |= {"limit": f"{limit:,.0f}", "share": f"{ours.median / limit:.0%}"}
+    if unit == "steps/s":
+        cells["GB"] = f"{ours.memory_gb:.2f} / {other.memory_gb:.2f}"
+    return cells
+
+
+def _line(cells) -> str:
+    return "| " + " | ".join(cells) + " |"
+
+
+def unequal_updates(results: dict) -> Iterator[str]:
+    """A run that is stopped owes the updates for its latest steps: up to three rollouts, or a few turns."""
+    for name, runs in results["runs"].items():
+        workload = WORKLOADS[name.split(" | ")[1]]
+        agent, num_envs = workload["agent"], workload["num_envs"]
+        if workload["algorithm"] == "ppo":
+            rollout = num_envs * agent["unroll_length"]
+            rate, owed = agent["num_epochs"] * agent["num_minibatches"] / rollout, 3 * rollout
+        else:
+            rate, owed = agent["samples_per_insert"] / agent["batch_size"], 64 if num_envs == 1 else 2048
+        for run in runs:
+            if "updates" in run and not 0.97 * (run["steps"] - owed) <= run["updates"] / rate <= 1.1 * run["steps"]:
+                yield f"{name} made {run['updates']} updates in {run['steps']} steps, not {rate * run['steps']:.0f}."
+
+
+def draw(results: dict, path: pathlib.Path) -> None:
+    from matplotlib.figure import Figure
+
+    rows = {name: row for name, row in ROWS.items() if row.target}
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    axes = figure.subplots()
+    for place, row in enumerate(rows.values()):
+        _, other, ratio = compare(results, row)
+        axes.barh(place, ratio, 0.65, color="#2b6cb0" if ratio >= row.target else "#dd8a3c")
+        mark = axes.vlines(row.target, place - 0.42, place + 0.42, color="black")
+        axes.text(max(ratio, row.target) + 0.06, place, f"{ratio:.2f} × {other.side.toolkit}", va="center", size=9)
+    axes.axvline(1, color="grey", linewidth=0.8, linestyle=":")
+    axes.set_yticks(range(len(rows)), list(rows))
+    axes.set(xlabel="times as fast as the peer (orange: short of the target)", ylim=(len(rows) - 0.4, -0.6))
+    axes.margins(x=0.18)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend([mark], ["target"], frameon=False, loc="lower right")
+    figure.savefig(path, dpi=110)
