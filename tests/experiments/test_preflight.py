@@ -11,7 +11,7 @@ import pytest
 
 from rltoolkit import InputError, experiments
 from rltoolkit.agents import dqn, ppo
-from rltoolkit.experiments import _plan, _resources
+from rltoolkit.experiments import _plan, _preflight, _resources
 from tests import toy
 
 RUNS = [experiments.run_experiment, pytest.param(experiments.run_distributed, marks=pytest.mark.launchpad)]
@@ -108,6 +108,8 @@ def test_a_limit_too_low_for_the_envs_is_refused_with_the_figures(tmp_path, limi
             InputError, match=rf"needs about [\d]{{4,}} .* the limit is 4000. Raise it with `{fix} \d+`"
         ):
             experiments.run_experiment(toy.config(tmp_path, lambda seed: Hungry(), num_envs=5000))
+        with pytest.raises(InputError, match=f"the limit is 4000. Raise it with `{fix}"):  # for the nodes alone
+            _preflight.make_plan(toy.config(tmp_path), "launchpad", 2000)
     finally:
         resource.setrlimit(limit, before)
 
