@@ -104,12 +104,8 @@ def measure(actors: int, envs: int, sleep: float) -> dict:
 
 
 def scaling(arguments: argparse.Namespace) -> None:
-    curve = {}
-    for actors in (1, 2, 4, 8, 16):
-        point = curve[actors] = measure(actors, 1, SLEEP)
-        point["share_of_linear"] = round(point["steps_per_second"] / actors / curve[1]["steps_per_second"], 3)
-        print(actors, point, flush=True)
-    cluster_hosts.report("scaling", curve, arguments.record)
+    for actors in arguments.actors:
+        cluster_hosts.report(f"scaling, actors {actors:02}", measure(actors, 1, SLEEP), arguments.record)
 
 
 def costs(arguments: argparse.Namespace) -> None:
@@ -124,8 +120,7 @@ def costs(arguments: argparse.Namespace) -> None:
         needs = {
             "learner": steps * micros["learner a step"] + turns * micros["serving a call"],
             "replay": steps * micros["replay a step"],
-            "coordinator": (turns + actors * 5)
-            * micros["serving a call"],  # and each asks five times a second to go on
+            "coordinator": (turns + actors) * micros["serving a call"],  # and each asks once a second whether to go on
             "launcher": actors * 2 * micros["making a call"],  # it asks each for its health twice a second
             "learner, for a policy of 7 MB": turns * micros["serving 7 MB"],
         }
@@ -175,11 +170,16 @@ def chaos_on_ray(arguments: argparse.Namespace) -> None:
         cluster_hosts.report(f"chaos, seed {seed:02}", vars(trial), arguments.record)
 
 
+def _numbers(text: str) -> list[int]:
+    return [int(word) for word in text.split(",")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", choices=["scores", "scaling", "costs", "chaos"])
     parser.add_argument("agent", nargs="?", default="dqn", help="for scores; further flags go to `rltoolkit train`")
-    parser.add_argument("--seeds", type=lambda text: list(map(int, text.split(","))), default=list(range(5)))
+    parser.add_argument("--seeds", type=_numbers, default=list(range(5)))
+    parser.add_argument("--actors", type=_numbers, default=[1, 2, 4, 8, 16], help="for scaling")
     parser.add_argument("--patience", type=int, help="seconds until Ray gives a host up, if not its default")
     parser.add_argument("--record", action="store_true", help="write to results/cluster.json")
     arguments, arguments.flags = parser.parse_known_args()

@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import os
 import pathlib
 import threading
@@ -128,7 +129,7 @@ class RayLauncher:
         self._closed.set()
         keepers = list(self._keepers.values())
         concurrent.futures.wait(
-            [_background.start("logs", lambda keeper=keeper: self._copy_output(keeper)) for keeper in keepers], 1
+            [_background.start("logs", functools.partial(self._copy_output, keeper)) for keeper in keepers], 1
         )
         concurrent.futures.wait([_background.start("kill", lambda: _kill(keepers))], 1)
 
@@ -181,7 +182,7 @@ class RayLauncher:
             essential = [name for name, other in list(self._starts.items()) if not other.spec.replaceable]
             if not (self._on_cluster and spec.replaceable and any(map(self.lack, essential))):
                 try:
-                    start.actor = NodeActor.options(**options).remote()
+                    start.actor = NodeActor.options(**options).remote()  # type: ignore[attr-defined]
                     return
                 except ray.exceptions.ActorAlreadyExistsError:  # its forerunner still has the name
                     pass
@@ -206,7 +207,8 @@ class RayLauncher:
             if host not in self._keepers:
                 there = NodeAffinitySchedulingStrategy(host, soft=False)
                 code = None if host == self._head.home else self._code
-                self._keepers[host] = Keeper.options(scheduling_strategy=there, runtime_env=self._runtime).remote(code)
+                options = {"scheduling_strategy": there, "runtime_env": self._runtime}
+                self._keepers[host] = Keeper.options(**options).remote(code)  # type: ignore[attr-defined]
                 _background.start("logs", lambda: self._follow(host))
             return self._keepers[host]
 

@@ -20,6 +20,7 @@ from rltoolkit.launch._host import Host
 from rltoolkit.launch._portable import apply_environment
 
 SUPERVISION = "supervision"  # threads that other nodes' calls cannot use up
+_remote: Any = ray.remote  # whose annotations leave out half of its options
 
 
 class Place(NamedTuple):
@@ -59,7 +60,7 @@ class Line:
         raise TimeoutError
 
 
-@ray.remote(max_concurrency=8, concurrency_groups={SUPERVISION: 4}, enable_task_events=False)
+@_remote(max_concurrency=8, concurrency_groups={SUPERVISION: 4}, enable_task_events=False)
 class NodeActor:
     """Steps its node in one thread, and serves calls in others."""
 
@@ -83,7 +84,7 @@ class NodeActor:
         apply_environment(spec.environment)
         self._host = Host(spec, orders.limits, lambda name: Line(orders.prefix + name).send)
         self._opened.set()
-        self._host.run(self._quit.is_set)
+        self._host.run(self._quit.is_set, back_off=True)
         self._quit.wait()
         self._host.close()
 
@@ -103,7 +104,7 @@ class NodeActor:
         self._quit.set()
 
 
-@ray.remote(num_cpus=0, max_concurrency=4, enable_task_events=False)
+@_remote(num_cpus=0, max_concurrency=4, enable_task_events=False)
 class Keeper:
     """Does on its host what a node cannot do once it is dead or hung: gives its output and stack, and clears up."""
 

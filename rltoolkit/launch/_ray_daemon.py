@@ -87,8 +87,8 @@ def _start(address: str, flags: list[str]) -> None:
     from ray.scripts import scripts
 
     # Even with no dashboard and no statistics, this server asks the metadata service of three clouds where it is.
-    node.Node.start_api_server = lambda *arguments, **keywords: None
-    node.Node.start_ray_client_server = lambda *arguments: None
+    node.Node.start_api_server = lambda *arguments, **keywords: None  # type: ignore[method-assign]
+    node.Node.start_ray_client_server = lambda *arguments: None  # type: ignore[method-assign]
     ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *arguments: address
     folder = os.getcwd() if len(os.fsencode(os.getcwd())) <= _LONGEST_FOLDER else f"/proc/{os.getpid()}/cwd"
     scripts.start.main([*flags, f"--node-ip-address={address}", f"--temp-dir={folder}"])

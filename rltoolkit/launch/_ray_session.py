@@ -10,6 +10,7 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from rltoolkit import _background
 from rltoolkit._errors import InputError, RunError
@@ -67,16 +68,17 @@ def connect(address: str | None, timeout: float) -> Iterator[None]:
 def _join(address: str) -> None:
     import ray
 
+    native: Any = ray._raylet
     # These are cached: the user's program may have imported Ray before, and an earlier run had another token.
     ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
-    ray._raylet.Config.initialize("")
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    native.Config.initialize("")
+    native.AuthenticationTokenLoader.instance().reset_cache()
     ray._private.auto_init_hook.enable_auto_connect = False  # or a late call from a thread would start a new Ray
     ray._private.worker.listen_error_messages = lambda *arguments: None  # its reports of deaths would repeat ours
 
     def join() -> None:
         head = ray._private.services.canonicalize_bootstrap_address(address)
-        ray._raylet.GcsClient(address=head)  # raises at once on a wrong token, which `init` would try again and again
+        native.GcsClient(address=head)  # raises at once on a wrong token, which `init` would try again and again
         ray.init(head, log_to_driver=False, logging_level=logging.ERROR)
 
     with _signals_kept(), _output.native_stderr_to(pathlib.Path(os.devnull)):
