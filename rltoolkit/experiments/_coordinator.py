@@ -134,7 +134,7 @@ class Coordinator:
                 return lesson
             if self._ending:
                 return Status.DONE
-            return Waiting("the other learners" if turns.lesson else "the actors to insert into replay", pause=0.005)
+            return Waiting("the other learners" if turns.lesson else "the actors to insert into replay", pause=0.02)
 
     def evaluator_turn(self, report: EvaluatorReport | None) -> Answer:
         with self._lock:
