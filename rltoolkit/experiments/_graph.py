@@ -50,7 +50,7 @@ def _environment(group: str, plan: Plan) -> dict[str, str]:
     """Only the learner and the inference node take an accelerator, which they may have to share."""
     if group not in ("learner", "inference"):
         return {**_threads(1), "JAX_PLATFORMS": "cpu"}
-    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if plan.inference_node else {}
+    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if plan.inference_node or plan.num_learners > 1 else {}
     if plan.on_cluster:  # whose hosts' cores are not known here
         return sharing
     return _threads(max(2, usable_cores() - plan.num_actors)) | sharing
@@ -59,7 +59,9 @@ def _environment(group: str, plan: Plan) -> dict[str, str]:
 def _needs(group: str, plan: Plan) -> Needs:
     settings = plan.settings
     if group == "replay" and not plan.table.is_queue:
-        reached = min(plan.table.capacity * plan.rules.members, settings.max_num_actor_steps)
+        reached = min(
+            plan.table.capacity * plan.rules.members, settings.max_num_actor_steps // plan.table.windows.stride
+        )
         return Needs(memory=replay_bytes(plan, reached // plan.replay_shards))
     return {
         "coordinator": Needs(beside_launcher=True),

@@ -103,7 +103,7 @@ class LearnerNode:
         host, timeout, address = _grpc.own_address(), self._plan.settings.startup_timeout, None
         if self._index == 0:
             with _grpc.reserve_port() as holder:
-                address = f"{host}:{holder.getsockname()[1]}"
+                address = _grpc.endpoint(holder.getsockname()[1])
         while not (first := self._coordinator.meet_learners(address)):
             time.sleep(0.05)
         _devices.join_processes(first, host, self._plan.num_learners, self._index, timeout)

@@ -67,6 +67,7 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
 def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
     """Locks the run folder, and empties it or checks that its run can be resumed."""
     with _run_folder.lock(plan.workdir):
+        overwrite = overwrite and not _run_folder.is_requeued(plan.workdir)
         if _run_folder.holds_run(plan.workdir):
             old = _run_folder.read_record(plan.workdir)
             if overwrite:
@@ -78,6 +79,7 @@ def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Itera
                 _run_folder.erase(plan.workdir)  # or its best policy would pass for this run's
                 notice = "The earlier run in this folder ended before its first checkpoint, so this one starts afresh."
                 plan = dataclasses.replace(plan, notices=(notice,))
+        _run_folder.record_job(plan.workdir)
         yield plan
 
 

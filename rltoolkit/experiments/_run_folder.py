@@ -16,7 +16,7 @@ from rltoolkit.experiments import _checkpoints, _files
 from rltoolkit.monitoring import _loggers
 
 CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
-POPULATION = "population.jsonl"
+POPULATION, _JOB = "population.jsonl", ".slurm_job"
 _OUR_LOGS = re.compile(r"(coordinator|replay|learner|evaluator|inference|actor|native)(_\d+)?\.log")
 
 
@@ -98,6 +98,21 @@ def lock(workdir: pathlib.Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
     finally:
         os.close(descriptor)
+
+
+def record_job(workdir: pathlib.Path) -> None:
+    """Notes which Slurm job, if any, has taken the folder."""
+    with _files.explained(workdir / _JOB):
+        if job := os.environ.get("SLURM_JOB_ID"):
+            _files.write_durably(workdir / _JOB, job.encode())
+        else:
+            (workdir / _JOB).unlink(missing_ok=True)
+
+
+def is_requeued(workdir: pathlib.Path) -> bool:
+    """Whether this is the folder's own Slurm job come back, which must not overwrite its work."""
+    came_back = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and (workdir / _JOB).exists()
+    return came_back and (workdir / _JOB).read_text() == os.environ.get("SLURM_JOB_ID")
 
 
 def erase(workdir: pathlib.Path) -> None:

@@ -230,6 +230,14 @@ def test_a_population_of_format_1_gives_each_policy_and_resumes(tmp_path):
     assert (workdir / "population.jsonl").read_text().removeprefix(decisions).startswith('{"period": 4')
 
 
+def test_a_requeued_slurm_job_overwrites_only_a_run_that_is_not_its_own(tmp_path, monkeypatch):
+    experiments.run_experiment(toy.config(tmp_path, steps=100))
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
+    results = [experiments.run_experiment(toy.config(tmp_path, steps=steps), overwrite=True) for steps in (200, 300)]
+    assert [result.resumed_from_step for result in results] == [0, 200]
+
+
 def test_a_run_that_never_saved_leaves_no_best_policy_to_the_next(tmp_path, capsys):
     experiments.run_experiment(toy.config(tmp_path, lambda seed: toy.Env(length=50)))
     shutil.rmtree(*_checkpoints.folders(tmp_path))
