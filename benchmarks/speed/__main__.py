@@ -22,7 +22,12 @@ RESULTS = HERE.parent / "results" / "speed.json"
 
 def run_side(results: dict, side: Side, seconds: float, seed: int) -> None:
     for mode in [report.best_mode(results, side)] if seed else side.modes:
-        figures = measure(side.toolkit, side.workload, mode, seconds, seed)
+        try:
+            figures = measure(side.toolkit, side.workload, mode, seconds, seed)
+        except RuntimeError as error:  # the other runs are still worth having
+            print(error, file=sys.stderr)
+            results["failed"].append(f"{report.key(side, mode)} failed in round {seed + 1}.")
+            continue
         figures = {name: round(value, 3) for name, value in figures.items()}
         results["runs"].setdefault(report.key(side, mode), []).append(figures)
         print(f"round {seed + 1}: {report.key(side, mode)}: {figures}", file=sys.stderr)
@@ -34,6 +39,7 @@ def run(rows: dict[str, Row], arguments: argparse.Namespace) -> dict:
         "cores": len(psutil.Process().cpu_affinity()),
         "limits": {},
         "runs": {},
+        "failed": [],
     }
     deadline = time.monotonic() + 60 * arguments.minutes
     sides = list(dict.fromkeys(side for row in rows.values() for side in row.ours + row.others))
@@ -69,7 +75,7 @@ def main() -> None:
     print(report.tables(results, rows))
     if arguments.report:
         report.draw(results, HERE.parents[1] / "docs" / "speed.png")
-    sys.exit("\n".join(report.unequal_updates(results)) or 0)
+    sys.exit("\n".join([*results["failed"], *report.unequal_updates(results)]) or 0)
 
 
 if __name__ == "__main__":

@@ -60,13 +60,13 @@ class Run:
             time.sleep(0.01)
         return time.monotonic() - self._launched
 
-    def mark(self, after: float, rollout: int) -> tuple[int, float]:
+    def mark(self, after: float, rollout: int, least: int = 0) -> tuple[int, float]:
         """The steps and the time, `after` seconds from now, as the next rollout is half done.
 
         Steps come in bursts between updates, so a window must hold a whole number of those cycles.
         """
         time.sleep(after)
-        goal = (round(self.steps() / rollout) + 0.5) * rollout
+        goal = (round(max(self.steps(), least) / rollout) + 0.5) * rollout
         seconds = self.wait_until(lambda: self.steps() >= goal)
         return self.steps(), seconds
 
@@ -118,7 +118,8 @@ def _speed(run: Run, workload: dict, seconds: float) -> float:
     rollout = workload["num_envs"] * agent.get("unroll_length", 1)
     past_compiling = 4 * rollout + agent.get("min_replay_size", 0) * (4 if workload["num_envs"] > 1 else 1.7)
     run.wait_until(lambda: run.steps() > past_compiling)
-    (first, start), (last, end) = run.mark(_WARM_UP_SECONDS, rollout), run.mark(seconds, rollout)
+    first, start = run.mark(_WARM_UP_SECONDS, rollout)
+    last, end = run.mark(seconds, rollout, least=first + 2 * rollout)
     return (last - first) / (end - start)
 
 

@@ -1,6 +1,7 @@
 """Turns the runs into tables and a chart, and checks that every side made its share of updates."""
 
 import itertools
+import math
 import pathlib
 import statistics
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ def best_mode(results: dict, side: Side) -> str:
     """By the first round."""
 
     def merit(mode: str) -> float:
-        first = results["runs"][key(side, mode)][0]
-        return first.get("steps_per_second") or -first.get("goal_seconds", 0)
+        first = results["runs"].get(key(side, mode), [{}])[0]
+        return first.get("steps_per_second") or -first.get("goal_seconds", math.inf)
 
     return max(side.modes, key=merit)
 
@@ -54,6 +55,7 @@ def compare(results: dict, row: Row) -> tuple[Summary, Summary, float]:
 
 def tables(results: dict, rows: dict[str, Row]) -> str:
     lines = []
+    rows = {name: row for name, row in rows.items() if _was_run(results, row)}
     for title, group in itertools.groupby(rows.items(), lambda item: item[1].table):
         cells = [{"": name, **_cells(results, row)} for name, row in group]
         lines += [f"\n{title}\n", _line(cells[0]), _line(["---"] * len(cells[0])), *(_line(c.values()) for c in cells)]
@@ -63,6 +65,10 @@ def tables(results: dict, rows: dict[str, Row]) -> str:
     if costs:
         lines += ["\nLimits\n", *map(_line, [["µs for each env step", "env", "policy", "update"], ["---"] * 4, *costs])]
     return "\n".join(lines)
+
+
+def _was_run(results: dict, row: Row) -> bool:
+    return all(key(side, best_mode(results, side)) in results["runs"] for side in row.ours + row.others)
 
 
 def _cells(results: dict, row: Row) -> dict[str, str]:
@@ -104,7 +110,7 @@ def unequal_updates(results: dict) -> Iterator[str]:
 def draw(results: dict, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = {name: row for name, row in ROWS.items() if row.target}
+    rows = {name: row for name, row in ROWS.items() if row.target and _was_run(results, row)}
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows.values()):

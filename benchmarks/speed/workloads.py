@@ -46,6 +46,7 @@ MODES: dict[str, dict] = {
     "2 actors": {"num_actors": 2},
     "2 actors, cold": {"num_actors": 2, "cold": True},
     "2 actors, inference node": {"num_actors": 2, "inference_node": True},
+    "2 actors, embedded": {"num_actors": 2, "replay": "embedded"},
     "all threads": {},
     "one thread": {"one_thread": True},
     "all threads, bursts": {"bursts": True},
@@ -120,6 +121,9 @@ ROWS = {
     "W1, 64 envs, native": Row(_NATIVE, [ours("W1/64", "native")], [ours("W1/64")]),
     "W2, native": Row(_NATIVE, [ours("W2", "native")], [ours("W2")]),
     "W3, PPO, native": Row(_NATIVE, [ours("W3/PPO", "native")], [ours("W3/PPO")]),
+    "W1, prioritised, local_mp + embedded replay": Row(
+        "Back ends", [ours("W1/prioritised", "2 actors, embedded")], [sbx("W1/64")]
+    ),
     "W1, 1 env, SBX in bursts": Row(_BURSTS, [ours("W1/1")], [sbx("W1/1", ", bursts")]),
     "W1, 64 envs, SBX in bursts": Row(_BURSTS, [ours("W1/64")], [sbx("W1/64", ", bursts")]),
     "W2, inference node": Row(_NODE, [ours("W2", _INFERENCE)], [ours("W2", _TWO)]),
