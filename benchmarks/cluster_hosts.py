@@ -109,7 +109,7 @@ class Cluster:
         make_bridge()
         os.environ.update(new_token())
         if patience:
-            checks = {"period_ms": 1000, "timeout_ms": 1000, "failure_threshold": patience // 2}
+            checks = {"period_ms": 500, "timeout_ms": 2000, "failure_threshold": round(patience / 2.5)}
             os.environ.update({f"RAY_health_check_{name}": str(value) for name, value in checks.items()})
         self.hosts: list[Host] = []
         self._hidden, self._daemons = hidden, []

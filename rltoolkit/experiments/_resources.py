@@ -45,7 +45,8 @@ def check(plan: Plan, per_env: Footprint) -> None:
     nodes = clients = 0
     if plan.launcher != LOCAL:
         nodes = plan.num_actors + plan.replay_shards + plan.num_learners + plan.inference_node + 2
-        nodes += 3 * (plan.launcher == "ray")  # its own processes
+        if plan.launcher == "ray":  # its own processes, and a thread for each actor in each central node
+            nodes += 3 + plan.num_actors * (nodes - plan.num_actors) // _NODE_THREADS
         clients = (plan.rules.members - 1) * plan.num_actors * (plan.replay == "reverb")  # beyond each actor's first
     envs = plan.total_envs + min(plan.num_envs, plan.settings.eval_episodes)
     _check_threads((nodes + servers) * _NODE_THREADS + clients * _CLIENT_THREADS + envs * per_env.threads + 8)

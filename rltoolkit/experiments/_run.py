@@ -80,7 +80,7 @@ def run_distributed(
         else:
             plan, make_workers = _prepare_launchpad(config, num_actors, lp_launch_type, stack)
         plan, interruption, display = stack.enter_context(_session(config, plan, overwrite, quiet))
-        if on_ray and not (launcher or ray_address or quiet):
+        if on_ray and not (launcher or plan.on_cluster or quiet):
             display.notice("Launchpad is not installed (it needs Python 3.10), so Ray runs the nodes.")
         graph, started_from = make_graph(config, plan), _saved_counters(plan).actor_steps
         with (
@@ -113,7 +113,8 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
 def _choose_launcher(launcher: str | None, ray_address: str | None, lp_launch_type: str) -> str:
     threads = lp_launch_type == "local_mt"
     if launcher is None:
-        launcher = "launchpad" if not ray_address and (threads or importlib.util.find_spec("launchpad")) else "ray"
+        has_cluster = ray_address or (_ray_session.is_connected() and not threads)
+        launcher = "launchpad" if not has_cluster and (threads or importlib.util.find_spec("launchpad")) else "ray"
     _check_choice("launcher", launcher, ["launchpad", "ray"])
     if launcher == "launchpad" and ray_address:
         raise InputError("Launchpad cannot join a Ray cluster. Leave out either launcher or ray_address.")

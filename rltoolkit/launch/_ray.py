@@ -82,13 +82,14 @@ class RayLauncher:
             start.stopped = True
         reachable = [start for start in starts if not self._is_stranded(start)]
         # Those that others call go last, so that nobody is left waiting for an answer.
-        deadline, running = time.monotonic() + _GRACE_SECONDS, [start for start in reachable if start.running]
-        for wave in (
-            [s for s in running if s.spec.replaceable],
-            *[[s] for s in running[::-1] if not s.spec.replaceable],
-        ):
+        running = [start for start in reachable if start.running]
+        waves = [[s for s in running if s.spec.replaceable], *[[s] for s in running[::-1] if not s.spec.replaceable]]
+        deadline = time.monotonic() + _GRACE_SECONDS
+        for wave in waves:
             for start in wave:
                 start.actor.quit.remote()
+                if start.spec.name == self._graph.leader:  # it closes the run's files, however slow the others were
+                    deadline = time.monotonic() + _GRACE_SECONDS
             concurrent.futures.wait([start.life for start in wave], max(0, deadline - time.monotonic()))
         keepers = {start.host: start.keeper for start in reachable if start.keeper}
         kills = [keeper.kill.remote([s.mark for s in starts if s.host == host]) for host, keeper in keepers.items()]
@@ -177,6 +178,8 @@ class RayLauncher:
     def _create(self, start: _Start) -> None:
         spec = start.spec
         options = {"name": self._prefix + spec.name, "runtime_env": self._runtime, "num_cpus": 0, **self._wishes(spec)}
+        if not spec.replaceable:  # a call may wait for those of all other nodes, to be answered in one batch
+            options["max_concurrency"] = len(self._specs) + 8
         while not start.stopped:
             # Actors must not take the room of a node that the run cannot do without.
             essential = [name for name, other in list(self._starts.items()) if not other.spec.replaceable]

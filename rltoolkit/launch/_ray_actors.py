@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import ray
 
 import rltoolkit
+from rltoolkit._errors import NoAnswerError
 from rltoolkit.launch import _janitor, _processes, _shipping
 from rltoolkit.launch._graph import Limits
 from rltoolkit.launch._host import Host
@@ -44,8 +45,8 @@ class Orders(NamedTuple):
 class Line:
     """Calls one node directly. It finds the node by name, and so finds its successor too."""
 
-    def __init__(self, actor_name: str) -> None:
-        self._actor_name = actor_name
+    def __init__(self, prefix: str, name: str) -> None:
+        self._name, self._actor_name = name, prefix + name
         self._actor: Any = None
 
     def send(self, payload: bytes, timeout: float) -> bytes:
@@ -54,9 +55,15 @@ class Line:
             try:
                 actor = self._actor = self._actor or ray.get_actor(self._actor_name)
                 return ray.get(actor.call.remote(payload), timeout=left)
-            except (ValueError, ray.exceptions.RayError):  # not there yet, dead, or silent
+            except ray.exceptions.GetTimeoutError:
+                break
+            except (ValueError, ray.exceptions.ActorDiedError):  # not there yet, or gone with all that the call did
                 self._actor = None
                 time.sleep(0.05)
+            except ray.exceptions.RayError:  # the call may have run, so it must not be sent again
+                self._actor = None
+                time.sleep(min(left, 3))  # if the other node has died, the supervisor is to blame that one
+                raise NoAnswerError(f"The connection to {self._name} broke during a call.") from None
         raise TimeoutError
 
 
@@ -82,7 +89,7 @@ class NodeActor:
         os.chdir(orders.cwd if os.access(orders.cwd, os.X_OK) else folder)
         spec = pickle.loads(parcel).open(first_on_path=str(folder / "code"))
         apply_environment(spec.environment)
-        self._host = Host(spec, orders.limits, lambda name: Line(orders.prefix + name).send)
+        self._host = Host(spec, orders.limits, lambda name: Line(orders.prefix, name).send)
         self._opened.set()
         self._host.run(self._quit.is_set, back_off=True)
         self._quit.wait()

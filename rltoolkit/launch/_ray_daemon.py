@@ -39,6 +39,14 @@ def new_token() -> dict[str, str]:
     return {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
 
 
+def patch(owner: object, **replacements: object) -> None:
+    """Changes what Ray has no setting for. A name that Ray has dropped must not go unnoticed."""
+    for name, value in replacements.items():
+        if not hasattr(owner, name):
+            raise RunError(f"This version of Ray has no {name}. Install the version that rltoolkit asks for.")
+        setattr(owner, name, value)
+
+
 class Daemon:
     """A head, or a worker host if `head` is given. Use it inside `_janitor.guard`, which ends it."""
 
@@ -87,8 +95,9 @@ def _start(address: str, flags: list[str]) -> None:
     from ray.scripts import scripts
 
     # Even with no dashboard and no statistics, this server asks the metadata service of three clouds where it is.
-    node.Node.start_api_server = lambda *arguments, **keywords: None  # type: ignore[method-assign]
-    node.Node.start_ray_client_server = lambda *arguments: None  # type: ignore[method-assign]
-    ray_constants.ENABLE_RAY_CLUSTER, services.get_node_ip_address = True, lambda *arguments: address
+    patch(node.Node, start_api_server=lambda *arguments, **keywords: None)
+    patch(node.Node, start_ray_client_server=lambda *arguments: None)
+    patch(ray_constants, ENABLE_RAY_CLUSTER=True)
+    patch(services, get_node_ip_address=lambda *arguments: address)
     folder = os.getcwd() if len(os.fsencode(os.getcwd())) <= _LONGEST_FOLDER else f"/proc/{os.getpid()}/cwd"
     scripts.start.main([*flags, f"--node-ip-address={address}", f"--temp-dir={folder}"])

@@ -23,7 +23,10 @@ def require(address: str | None) -> None:
     """The checks that need no Ray."""
     if importlib.util.find_spec("ray") is None:
         raise InputError("Ray is not installed. On Python 3.10 it is an extra: run `pip install '.[ray]'`.")
-    if address not in (None, "auto"):
+    if address not in (None, "auto") and is_connected():
+        if address != (joined := sys.modules["ray"].get_runtime_context().gcs_address):
+            raise InputError(f"This program has joined the Ray at {joined}, not {address}. Leave ray_address out.")
+    elif address not in (None, "auto"):
         host, _, port = str(address).rpartition(":")
         if not (host and "/" not in host and port.isdecimal() and 0 < int(port) < 65536):
             raise InputError(f"ray_address must be HOST:PORT, as `ray start` prints it, or auto. It is {address!r}.")
@@ -37,7 +40,7 @@ def require(address: str | None) -> None:
 
 def is_connected() -> bool:
     """Whether the user's program has called `ray.init` itself."""
-    return "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    return sys.modules.get("ray") is not None and sys.modules["ray"].is_initialized()
 
 
 @contextlib.contextmanager
@@ -70,11 +73,12 @@ def _join(address: str) -> None:
 
     native: Any = ray._raylet
     # These are cached: the user's program may have imported Ray before, and an earlier run had another token.
-    ray._private.ray_constants.ENABLE_RAY_CLUSTER = False
+    _ray_daemon.patch(ray._private.ray_constants, ENABLE_RAY_CLUSTER=False)
     native.Config.initialize("")
     native.AuthenticationTokenLoader.instance().reset_cache()
-    ray._private.auto_init_hook.enable_auto_connect = False  # or a late call from a thread would start a new Ray
-    ray._private.worker.listen_error_messages = lambda *arguments: None  # its reports of deaths would repeat ours
+    # A late call from a thread would start a new Ray, and Ray's reports of deaths would repeat ours.
+    _ray_daemon.patch(ray._private.auto_init_hook, enable_auto_connect=False)
+    _ray_daemon.patch(ray._private.worker, listen_error_messages=lambda *arguments: None)
 
     def join() -> None:
         head = ray._private.services.canonicalize_bootstrap_address(address)
@@ -86,10 +90,12 @@ def _join(address: str) -> None:
 
 
 def _explain(error: Exception, address: str | None) -> Exception:
+    import ray
+
     text = str(error).strip() or f"no answer in {_JOIN_SECONDS} s"
     if address is None:
         return RunError(f"Cannot use the private Ray: {text}")
-    if "auth" in f"{type(error).__name__} {text}".lower():
+    if isinstance(error, ray.exceptions.AuthenticationError):
         return InputError(
             f"The Ray cluster at {address} needs its token, and this process has none or another. "
             "Put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."

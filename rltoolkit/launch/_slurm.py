@@ -6,14 +6,17 @@ python -m rltoolkit.launch._slurm host HEAD NAME PID   one task of the step that
 """
 
 import contextlib
+import itertools
 import os
 import re
 import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 
+from rltoolkit import _background
 from rltoolkit._errors import RunError
 from rltoolkit.launch import _janitor
 from rltoolkit.launch._ray_daemon import Daemon, new_token
@@ -32,9 +35,7 @@ def _run(command: list[str], on_ray: bool) -> int:
             child.terminate()
 
     signal.signal(signal.SIGTERM, pass_on)
-    if int(os.environ.get("SLURM_RESTART_COUNT", 0)) and any(word.startswith("--overwrite") for word in command):
-        command = [*command, "--nooverwrite"]  # or a requeue would erase what it is meant to continue
-    with _cluster() if on_ray else contextlib.nullcontext():
+    with _cluster(signals) if on_ray else contextlib.nullcontext():
         if not signals:
             children.append(subprocess.Popen(command))
         code = children[0].wait() if children else -signal.SIGTERM
@@ -49,7 +50,7 @@ def _run(command: list[str], on_ray: bool) -> int:
 
 
 @contextlib.contextmanager
-def _cluster() -> Iterator[None]:
+def _cluster(signals: list[int]) -> Iterator[None]:
     """The head is in the batch step, because srun answers the SIGTERM that ends a job by killing its tasks."""
     here, hosts = os.environ["SLURMD_NODENAME"], _scontrol("hostnames", os.environ["SLURM_JOB_NODELIST"]).split()
     others = [host for host in hosts if host != here]
@@ -61,14 +62,25 @@ def _cluster() -> Iterator[None]:
         srun += ["--whole", "--overlap", "--no-kill", "--kill-on-bad-exit=0", "--wait=0"]
         task = [sys.executable, "-m", "rltoolkit.launch._slurm", "host", head, here, str(os.getpid())]
         step = subprocess.Popen([*srun, *task], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-        assert step.stdin and step.stdout
-        ready = sum(step.stdout.readline() == "ready\n" for _ in hosts)
+        ready = _count_ready(step, len(hosts), signals)
         print(f"Ray runs on {ready} of {len(hosts)} hosts, with its head at {head}.", flush=True)
         try:
             yield
         finally:
+            assert step.stdin
+            step.stdin.close()  # the tasks end with their input
             with contextlib.suppress(subprocess.TimeoutExpired):
-                step.communicate(timeout=5)  # the tasks end with their input
+                step.wait(5)
+
+
+def _count_ready(step: subprocess.Popen[str], hosts: int, signals: list[int]) -> int:
+    """Waits for each host's word, but not past a deadline or a signal."""
+    words: list[str] = []
+    reader = _background.start("hosts", lambda: words.extend(itertools.islice(step.stdout or (), hosts)))
+    deadline = time.monotonic() + _START_SECONDS
+    while not (reader.done() or signals) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return words.count("ready\n")
 
 
 def _host(head: str, first_host: str, batch_process: int) -> None:

@@ -79,14 +79,15 @@ class ReverbServer:
             sampler = reverb.PrioritizedSelector(table.sampler.exponent)
         else:
             sampler = reverb.FifoSelector() if table.is_queue else reverb.UniformSelector()
+        items = table.capacity // self._layout.per_item
         return reverb.Table(
             name=TABLE,
             sampler=sampler,
             remover=reverb.FifoSelector(),
-            max_size=table.capacity // self._layout.per_item,
+            max_size=items,
             max_times_sampled=int(table.is_queue),
             # A full queue holds up the writer, rather than drop a window.
-            rate_limiter=reverb.RateLimiter(1.0, 1, -endless, table.capacity if table.is_queue else endless),
+            rate_limiter=reverb.RateLimiter(1.0, 1, -endless, items if table.is_queue else endless),
             extensions=[],
             signature=None,
         )

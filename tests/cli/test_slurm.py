@@ -74,7 +74,7 @@ def test_a_preempted_job_is_requeued_and_finishes_from_its_checkpoint(tmp_path):
 def test_a_task_of_an_array_requeues_itself_on_the_warning_but_not_when_cancelled(tmp_path):
     cluster_slurm.start(tmp_path / "slurm")
     task, _ = toy.script(tmp_path, TASK)
-    commands = [[*task, "it's quick"], [*task, "cancelled"], [*task, "warned", "--overwrite"]]
+    commands = [[*task, "it's quick"], [*task, "cancelled"], [*task, "warned"]]
     with pytest.raises(InputError, match=r"(?s)Slurm refused.*partition"):
         _slurm.submit_array(commands, tmp_path / "a sweep", ["--partition=absent"])
     job = _slurm.submit_array(commands, tmp_path / "a sweep")
@@ -89,6 +89,6 @@ def test_a_task_of_an_array_requeues_itself_on_the_warning_but_not_when_cancelle
     cluster_slurm.wait_until(lambda: states() == ["COMPLETED", "CANCELLED", "PENDING"], 30)
     cluster_slurm.release(f"{job}_2")
     cluster_slurm.wait_until(lambda: states() == ["COMPLETED", "CANCELLED", "COMPLETED"], 60)
-    assert "warned --overwrite --nooverwrite" in logs[2].read_text()
+    assert logs[2].read_text().count("warned") == 2
     soft, hard = logs[0].read_text().removeprefix("it's quick files").split()
     assert soft == hard

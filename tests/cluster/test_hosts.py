@@ -43,7 +43,7 @@ def test_a_run_spans_hosts_and_outlives_one(tmp_path):
     (tmp_path / "world" / "__init__.py").write_text(WORLD.format(run=str(run)))
     (tmp_path / "world" / "pay.txt").write_text("3")
     (tmp_path / "late.py").write_text("LENGTH = 7")
-    cluster = cluster_hosts.Cluster(head_cpus=cluster_hosts.CENTRAL_CPUS, hidden=str(tmp_path), patience=6)
+    cluster = cluster_hosts.Cluster(head_cpus=cluster_hosts.CENTRAL_CPUS, hidden=str(tmp_path), patience=10)
     lost, kept = cluster.add_hosts(1, 1)
     command, options = toy.script(tmp_path, TRAIN)
 

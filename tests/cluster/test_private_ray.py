@@ -50,8 +50,9 @@ def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_p
     assert (run / "logs" / "actor_0.log").read_text().count("actor_0 is process") == 2
 
     family = set(psutil.process_iter()) - before
-    assert not any("dashboard.py" in " ".join(process.cmdline()) for process in chaos.survivors(family))
-    (head,) = (process for process in family if process.name() == "gcs_server")
+    running = [(process, process.info) for process in psutil.process_iter(["name", "cmdline"])]
+    assert not any("dashboard.py" in " ".join(info["cmdline"] or []) for _, info in running)
+    (head,) = (process for process, info in running if info["name"] == "gcs_server")
     assert (head.environ()["RAY_AUTH_MODE"], head.environ()["RAY_USAGE_STATS_ENABLED"]) == ("token", "0")
     assert not (tmp_path / ".ray").exists()
     with socket.create_server(("", 0)) as control:
@@ -60,7 +61,7 @@ def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_p
     assert len(ports) > 6
     assert not any(outsider.reaches(cluster_hosts.HEAD_HOST, port) for port in ports)
 
-    assert "sleep" in {process.name() for process in chaos.survivors(family)}
+    assert "sleep" in {info["name"] for _, info in running}
     launcher.kill()
     toy.wait_until(lambda: not chaos.survivors(family), seconds=10)
     assert os.listdir(temporary) == []
