@@ -98,6 +98,8 @@ def _choices_of_run(path: str, record: dict[str, Any], flags: Mapping[str, Any])
         raise InputError(
             f"{path} has format version {version}, and this rltoolkit reads up to {FORMAT_VERSION}. Upgrade rltoolkit."
         )
+    if flags.get("overwrite") and "workdir" not in flags:  # rainbow's record, say, names the agent dqn
+        raise InputError(f"{path} does not say which run folder to overwrite. Pass --workdir.")
     if record.get("env_name") is None:
         if "env_name" not in flags:
             raise InputError(f"The run of {path} made its env in code, which the file does not hold. Pass --env_name.")

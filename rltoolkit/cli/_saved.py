@@ -6,21 +6,22 @@ import pathlib
 from typing import TYPE_CHECKING, Any, Literal
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit._fields import Checked, param
+from rltoolkit._fields import Checked, described_fields, param
 from rltoolkit.agents import _registry
 from rltoolkit.experiments import _run_folder
 
 if TYPE_CHECKING:
     from rltoolkit.experiments import Policy
 
-_NEEDED = ("agent_name", "agent", "env_name", "custom_networks", "spec", "num_envs", "eval_max_steps")
+_NEEDED = ["agent_name", "agent", "env_name", "custom_networks", "spec", "population", "tuned"]
+_NEEDED += ["num_envs", "max_num_actor_steps", "eval_max_steps"]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PolicyFlags(Checked):
     checkpoint: Literal["last", "best"] = param("last", "The latest policy, or the one that evaluated best.")
     member: int | None = param(None, "The member of a population. None: its best.", low=0)
-    agent: str | None = param(None, "The run's agent class, as module:name, if it is not built in.")
+    agent: str | None = param(None, "The run's agent, or its class, as module:name, if it is not built in.")
     network_factory: str | None = param(None, "The run's network factory, as module:name, if it had one.")
 
 
@@ -43,7 +44,16 @@ class SavedRun:
         found = locate(flags.agent, "--agent") if flags.agent else _registry.agent_class(record["agent_name"])
         if not dataclasses.is_dataclass(found):
             raise InputError(f"--agent must name an agent or its class, but {flags.agent} is {found!r:.80}.")
-        return found(**record["agent"]) if isinstance(found, type) else found
+        if not isinstance(found, type):
+            return found
+        for field in dataclasses.fields(found):  # the record holds only the name of a function or an array
+            recorded = record["agent"].get(field.name)
+            if isinstance(recorded, str) and not (field.name in described_fields(found) or type(field.default) is str):
+                raise InputError(
+                    f"A run folder cannot hold the value of {found.__name__}.{field.name}. "
+                    "Name the run's own instance of the agent: --agent=MODULE:INSTANCE."
+                )
+        return found(**record["agent"])
 
     def policy(self, agent: Any) -> "Policy":
         from rltoolkit.experiments import load_policy

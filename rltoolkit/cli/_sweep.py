@@ -41,7 +41,7 @@ class Options(Checked):
         "eval_return_mean", "The entry of summary.json to rank by."
     )
     jobs: int | None = param(None, "Runs at a time. None: one for each core, or one if they are distributed.", low=1)
-    slurm: bool = param(False, "Submit the unfinished runs as a Slurm array. Run the command again for the table.")
+    slurm: bool = param(False, "Submit the unfinished runs as a Slurm array. Add --dry_run for the table.")
     dry_run: bool = param(False, "Start nothing: list the unfinished runs, and show the table so far.")
 
 
@@ -74,7 +74,9 @@ def command(argv: Sequence[str]) -> None:
         print("".join(f"  {shlex.join(trial.command)}\n" for trial in pending), end="")
     elif pending:
         failed = _run(pending, options.jobs or (1 if given.get("run_distributed") else usable_cores()))
-    _show_ranking(trials, options, folder)
+    # Under --overwrite, a folder that has not been run again holds an earlier sweep's result.
+    outdated = (pending if options.slurm or options.dry_run else failed) if given.get("overwrite") else []
+    _show_ranking([dataclasses.replace(trial, outdated=trial in outdated) for trial in trials], options, folder)
     if failed:
         ending = "\n".join(failed[0].log.read_text(errors="replace").splitlines()[-5:])
         raise RunError(
@@ -147,9 +149,13 @@ def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: 
         name += f"_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
     folder = sweep / name / f"seed_{seed}"
     values = given | point | {"seed": seed, "workdir": str(folder)}
+    if idle := [flag for flag in _train.idle_flags(values) if flag in point and "run_distributed" not in point]:
+        raise InputError(f"Varying {idle[0]} has no effect without --run_distributed. Add that flag.")
     flags = _train.make_flags(agent_name, values)
     config: Any = _train.make_config(agent_name, flags)
     settings = _runs.essentials(dataclasses.asdict(config._settings()))
+    settings |= {"eval_episodes": config.eval_episodes, "eval_max_steps": config.eval_max_steps}
+    launch = flags._launch
     words = [f"--{flag}={_flags.as_text(value)}" for flag, value in values.items() if flag != "overwrite"]
     return Trial(
         point=shown,
@@ -161,10 +167,11 @@ def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: 
             "train",
             agent_name,
             *words,
-            *["--overwrite"] * flags._launch.overwrite,
+            *["--overwrite"] * launch.overwrite,
         ],
         num_steps=config.max_num_actor_steps,
         identity={"agent": dataclasses.asdict(config.agent), "env_name": flags.env_name, **settings},
+        num_actors=(launch.num_actors or 2) if launch.run_distributed else 0,
     )
 
 

@@ -108,6 +108,9 @@ def read_given(agent_name: str, argv: Sequence[str], usage: str, own: Known | No
     training = known_flags(_outline.agent_fields(agent_name) if wants_help else _registry.agent_class(agent_name))
     known = {**(own or {}), **training}
     given = _flags.read([word for word in argv if word not in _flags.HELP], known)
+    for flag in ("workdir", "config"):
+        if given.get(flag) == "":  # as from an unset variable; the default folder may hold another run
+            raise InputError(f"--{flag} is empty. Give it a path, or leave it out.")
     if path := given.pop("config", None):
         given = _config_file.read(path, agent_name, training, given)
     if wants_help:
@@ -117,13 +120,15 @@ def read_given(agent_name: str, argv: Sequence[str], usage: str, own: Known | No
 
 
 def warn_of_idle_flags(given: dict[str, Any]) -> None:
-    for flag in _DISTRIBUTED_ONLY:
-        if (
-            given.get(flag) is not None
-            and not given.get("run_distributed")
-            and (flag, given[flag]) != ("num_actors", 1)
-        ):
-            print(f"--{flag} has no effect without --run_distributed.", file=sys.stderr)
+    for flag in idle_flags(given):
+        print(f"--{flag} has no effect without --run_distributed.", file=sys.stderr)
+
+
+def idle_flags(given: dict[str, Any]) -> list[str]:
+    """Those that were given, but that one process has no use for."""
+    flags = () if given.get("run_distributed") else (*_DISTRIBUTED_ONLY, "replay_shards", "num_learners")
+    idle = [flag for flag in flags if given.get(flag) not in (None, 1)]
+    return idle + ["inference_node"] * bool(flags and given.get("inference_node"))
 
 
 def make_flags(agent_name: str, given: dict[str, Any]) -> Flags:

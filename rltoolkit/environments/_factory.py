@@ -47,11 +47,11 @@ def make_batch(
     with contextlib.ExitStack() as on_error:
         for index, seed in enumerate(seeds):
             time.sleep(pause if index else 0)
-            envs.append(_call(factory, seed, first_index + index, evaluation, len(seeds)))
+            envs.append(call(factory, seed, first_index + index, evaluation, len(seeds)))
             on_error.callback(envs[-1].close)
             if isinstance(envs[0], _BATCHED):
                 break
-        _refuse_shared(factory, envs)
+        refuse_shared(factory, envs)
         if isinstance(envs[0], _BATCHED):
             batch = to_batched(envs[0], seeds[0], find_mask=True)
         else:
@@ -67,9 +67,9 @@ def probe(factory: Factory, seeds: Sequence[int], first_index: int, pause: float
         envs = []
         for index in range(2):
             time.sleep(pause * index)
-            envs.append(_call(factory, seeds[index], first_index + index, False, 1))
+            envs.append(call(factory, seeds[index], first_index + index, False, 1))
             stack.callback(envs[-1].close)
-        _refuse_shared(factory, envs)
+        refuse_shared(factory, envs)
         yield to_batched(envs[0], seeds[0], find_mask=True)
 
 
@@ -92,7 +92,7 @@ def _batch_of_singles(envs: Sequence[Any], seeds: Sequence[int | None], find_mas
     return (GameBatch if isinstance(envs[0], game_types()) else SerialBatch)(envs, seeds, find_mask)
 
 
-def _call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs: int) -> Any:
+def call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs: int) -> Any:
     offered = {"seed": seed, "env_index": env_index, "evaluation": evaluation, "num_envs": num_envs}
     signature = inspect.signature(factory)
     keywords = {
@@ -125,10 +125,10 @@ def _fits(signature: inspect.Signature, positional: tuple[int, ...], keywords: d
     return all(each.default is each.empty or each.name == "seed" for each in by_position)
 
 
-def _refuse_shared(factory: Factory, envs: Sequence[Any]) -> None:
+def refuse_shared(factory: Factory, envs: Sequence[Any]) -> None:
     seen: set[int] = set()
     for env in envs:
-        layers = _layers(env, {})
+        layers = layers_of(env, {})
         members = [id(member.unwrapped) for layer in layers.values() for member in _members(layer)]
         if seen & layers.keys() or len(set(members)) < len(members):
             raise InputError(
@@ -143,11 +143,11 @@ def _members(env: Any) -> list[Any]:
     return env.envs if isinstance(env, gymnasium.vector.SyncVectorEnv) else []
 
 
-def _layers(env: Any, found: dict[int, Any]) -> dict[int, Any]:
+def layers_of(env: Any, found: dict[int, Any]) -> dict[int, Any]:
     """The env and all the envs that it holds, by id. Wrappers name their inner env in many ways."""
     found[id(env)] = env
     for value in getattr(env, "__dict__", {}).values():
         for inner in value if isinstance(value, list | tuple) else (value,):
             if _is_environment(inner) and id(inner) not in found:
-                _layers(inner, found)
+                layers_of(inner, found)
     return found

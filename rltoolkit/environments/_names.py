@@ -73,6 +73,8 @@ def _make_gymnasium(name: str, num_envs: int) -> Any:
     if name in _SAME_AS_VECTOR and num_envs >= _LEAST_FOR_VECTOR:
         return gymnasium.make_vec(name, num_envs, vectorization_mode="vector_entry_point")
     module, _, env_id = name.rpartition(":")
+    if module and not all(part.isidentifier() for part in module.split(".")):
+        raise InputError(f"In the env name {name!r}, {module!r} is not a module's name. Write it as package.module:Id.")
     try:
         if module or name not in gymnasium.registry:
             importlib.import_module(module or "ale_py")  # which registers ids such as ALE/Pong-v5

@@ -9,13 +9,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from rltoolkit._errors import InputError, RunError
+from rltoolkit.monitoring._writers import opener
 
 FORMAT_VERSION = 1  # of the run folder and everything in it
-
-
-def opener(path: str, flags: int) -> int:
-    """For `open`: whatever the umask, only the owner may write."""
-    return os.open(path, flags, 0o644)
 
 
 def make_folder(path: pathlib.Path) -> None:

@@ -32,14 +32,14 @@ class Policy:
         """The spec of the env that it was trained on."""
         return self._model.env_spec
 
-    def __call__(self, observation: Tree, action_mask: Array | None = None) -> Tree:
-        """`action_mask` is for an env that gives its mask in `info` rather than in the observation."""
+    def __call__(self, observation: Tree, action_mask: Array | None = None, *, reward: float = 0.0) -> Tree:
+        """`action_mask` is for an env that gives its mask in `info`. No built-in agent reads the last `reward`."""
         if action_mask is not None:
             observation = _masks.with_mask(observation, _masks.joined(action_mask))
         _masks.check_presence(self.spec, observation)
         single = conform_tree(self.spec.observations, observation, (), "The observation")
         batch = tree.map_structure(lambda leaf: leaf[None], single)
-        step = Step(np.array([self._step_type], np.int8), np.zeros(1, np.float32), np.ones(1, np.float32), batch)
+        step = Step(np.array([self._step_type], np.int8), np.float32([reward]), np.ones(1, np.float32), batch)
         self._step_type = MID
         return tree.map_structure(lambda leaf: leaf[0], self._actor.decide(step).env_action)
 

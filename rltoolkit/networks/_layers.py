@@ -1,6 +1,7 @@
 """Haiku's convolution and dense layer, with their gradients written in the forms that a CPU computes fastest.
 
-Parameters, their names and the results are those of `hk.Conv2D` and `hk.Linear`.
+Parameters, their names and the results are those of `hk.Conv2D` and `hk.Linear`. They have no forward-mode rule,
+so `jax.jvp` needs Haiku's own layers.
 """
 
 import functools
@@ -31,7 +32,8 @@ def conv2d(image: Array, channels: int, kernel: int, stride: int = 1, padding: i
 
 def matmul(features: Array, w: Array) -> Array:
     """`features @ w`, for features [B, F]."""
-    return _few_by_large(features, w) if len(features) <= 64 and w.size > _CACHED_FLOATS else features @ w
+    few_by_large = len(features) <= 64 and w.size > _CACHED_FLOATS and jax.default_backend() == "cpu"
+    return _few_by_large(features, w) if few_by_large else features @ w
 
 
 def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:

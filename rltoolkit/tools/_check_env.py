@@ -12,7 +12,7 @@ import tree
 from rltoolkit._arrays import named_leaves
 from rltoolkit._errors import InputError, TimestepError
 from rltoolkit.adders._validation import Order, step_contents
-from rltoolkit.agents._actions import _is_bounded_box, _is_one_choice, action_mask
+from rltoolkit.agents._actions import action_mask, is_bounded_box, is_one_choice
 from rltoolkit.environments import BatchedEnvironment, _factory
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 from rltoolkit.tools._findings import FAULT, NOTE, OK, Finding
@@ -26,11 +26,11 @@ def check(factory: _factory.Factory, num_steps: int) -> Iterator[Finding]:
     with contextlib.ExitStack() as stack:
 
         def make(seed: int, index: int) -> Any:
-            return stack.enter_context(contextlib.closing(_factory._call(factory, seed, index, False, 1)))
+            return stack.enter_context(contextlib.closing(_factory.call(factory, seed, index, False, 1)))
 
         subject, (source, twin) = "instances", (make(1, 0), make(1, 1))
         try:
-            _factory._refuse_shared(factory, [source, twin])
+            _factory.refuse_shared(factory, [source, twin])
             yield Finding(OK, subject, "Each call of the factory gives a new env.")
             subject = "spaces"
             player = _Player(source, 1)
@@ -143,7 +143,7 @@ class _Player:
 
 def _describe(env: BatchedEnvironment) -> str:
     actions = env.spec.actions
-    fitting = ["dqn", "r2d2"] * _is_one_choice(actions) + ["sac", "td3", "d4pg"] * _is_bounded_box(actions)
+    fitting = ["dqn", "r2d2"] * is_one_choice(actions) + ["sac", "td3", "d4pg"] * is_bounded_box(actions)
     seats = f" It has {env.seats} seats." if env.seats > 1 else ""
     return (
         f"Observations are {env.spec.observations}, and actions {actions}.{seats} "

@@ -14,7 +14,7 @@ import tree
 from rltoolkit._arrays import named_leaves, unflatten
 from rltoolkit._errors import InputError, RunError
 from rltoolkit.agents import Agent, Context, _jax
-from rltoolkit.agents._actions import _offset_and_scale
+from rltoolkit.agents._actions import offset_and_scale
 from rltoolkit.agents._actor import Memory
 from rltoolkit.experiments import Policy
 from rltoolkit.specs import FIRST, MID, Array, ArraySpec, Step, Tree
@@ -124,7 +124,7 @@ def _translate(decision: _Decision, metadata: dict[str, str]) -> onnx.ModelProto
 
 def _decode(graph: Graph, action: str, spec: ArraySpec) -> str:
     """`ActionCodec.decode`, in the graph."""
-    offset, scale = _offset_and_scale(spec)
+    offset, scale = offset_and_scale(spec)
     if spec.discrete:
         return action if offset is None else graph.node("Add", graph.cast(action, np.int64), np.asarray(offset))
     dtype = np.promote_types(spec.dtype, np.float32)
@@ -168,7 +168,7 @@ def _agree(specs: Tree, expected: Tree, found: list[np.ndarray]) -> np.ndarray:
         if spec.discrete:
             close = ours == theirs
         else:
-            extent = np.where(spec.bounded, 2 * _offset_and_scale(spec)[1], max(1, np.abs(ours).max()))
+            extent = np.where(spec.bounded, 2 * offset_and_scale(spec)[1], max(1, np.abs(ours).max()))
             close = np.abs(ours - theirs) <= 1e-4 * extent + np.spacing(np.abs(ours))
         agreements.append(close.reshape(len(close), -1).all(axis=1))
     return np.all(agreements, axis=0)

@@ -10,6 +10,7 @@ from matplotlib import ticker
 from matplotlib.figure import Figure
 
 from rltoolkit._errors import InputError, suggest
+from rltoolkit.experiments import _run_folder
 from rltoolkit.tools import _curves, _runs
 from rltoolkit.tools._runs import Run
 
@@ -21,7 +22,6 @@ _PANELS = {  # each name's metric and caption
 }
 _AXES = {"steps": ("actor_steps", "env steps"), "time": ("seconds", "seconds of training")}
 _BANDS = {"interval": "95% confidence interval", "range": "range"}
-_HISTORY = "population.jsonl"
 _STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -104,8 +104,10 @@ def _add_legend(figure: Figure, panel: Any, count: int) -> None:
 def _history(runs: Sequence[Run]) -> list[dict[str, Any]]:
     if len(runs) > 1:
         raise InputError(f"A population's history is shown for one run, but there are {len(runs)}. Name one.")
-    if not (history := runs[0].lines(_HISTORY)):
-        raise InputError(f"{runs[0].folder} has no {_HISTORY}. Only a run with --population has a population to show.")
+    if not (history := runs[0].lines(_run_folder.POPULATION)):
+        raise InputError(
+            f"{runs[0].folder} has no population.jsonl. Only a run with --population has a population to show."
+        )
     return history
 
 

@@ -79,6 +79,10 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
         settings = _varying([key for key in own if key not in names], peers)
         label = ", ".join([*[own[key] for key in names], *[f"{key}={own[key]}" for key in settings]])
         groups.setdefault(label or own["agent_name"], []).append(run)
+    for label, members in list(groups.items()):  # runs that share a seed differ in their code, if in anything
+        if len({run.record.get("seed") for run in members}) < len(members):
+            del groups[label]
+            groups |= {str(run.folder): [run] for run in members}
     if max(map(len, groups)) > _LONGEST_LABEL:  # as between the presets of two tasks
         return {str(members[0].folder) + ", ..." * (len(members) > 1): members for members in groups.values()}
     return groups

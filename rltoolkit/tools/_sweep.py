@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from rltoolkit._errors import InputError
 from rltoolkit.experiments import _files, _run_folder
+from rltoolkit.experiments._plan import LOCAL
 from rltoolkit.tools._runs import Run
 from rltoolkit.tools._statistics import Estimate, estimate
 
@@ -22,6 +23,8 @@ class Trial:
     command: Sequence[str]
     num_steps: int
     identity: dict[str, Any]  # entries of config.json that its run must have
+    num_actors: int  # 0 in one process
+    outdated: bool = False  # its folder is still to be overwritten
 
     @property
     def log(self) -> pathlib.Path:
@@ -36,6 +39,9 @@ class Trial:
         record, wanted = Run(self.folder).record, json.loads(json.dumps(self.identity))
         if record.get("max_num_actor_steps", 0) < self.num_steps:  # a run can be extended
             del wanted["max_num_actor_steps"]
+        if summary := Run(self.folder).summary:
+            wanted["actor nodes"] = self.num_actors
+            record["actor nodes"] = summary["num_actors"] * (summary["launcher"] != LOCAL)
         if changes := _record.differences({key: record.get(key) for key in wanted}, wanted):
             raise InputError(
                 f"{self.folder} holds a run with other settings:\n  " + "\n  ".join(changes[:12]) + "\n"
@@ -44,7 +50,7 @@ class Trial:
 
     def summary(self) -> dict[str, Any] | None:
         """If it has finished all its steps."""
-        summary = Run(self.folder).summary
+        summary = {} if self.outdated else Run(self.folder).summary
         return summary if summary.get("status") == "finished" and summary["actor_steps"] >= self.num_steps else None
 
 

@@ -45,7 +45,7 @@ def prepare_headless() -> None:
 def film(policy: Policy, factory: _factory.Factory, path: pathlib.Path, max_steps: int, seed: int) -> tuple[int, float]:
     """Returns the number of frames, and the episode's return."""
     (env_seed,) = seeds(seed, "evaluate", 0, 1)
-    source = _with_rendering(factory, _factory._call(factory, env_seed, 0, True, 1))
+    source = _with_rendering(factory, _factory.call(factory, env_seed, 0, True, 1))
     with contextlib.closing(source):
         env = _factory.to_batched(source, env_seed, find_mask=True)
         with _encoder(path, _frame_rate(source)) as write:
@@ -88,7 +88,7 @@ def _with_rendering(factory: _factory.Factory, env: Any) -> Any:
             remade = gymnasium.make(env_id, render_mode="rgb_array", disable_env_checker=True)
             env.close()
             return remade
-    for layer in _factory._layers(env, {}).values():
+    for layer in _factory.layers_of(env, {}).values():
         with contextlib.suppress(AttributeError):  # a wrapper reads it from the env inside
             layer.render_mode = "rgb_array"
     return env

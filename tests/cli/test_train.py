@@ -138,3 +138,10 @@ def test_a_closed_pipe_changes_nothing(tmp_path):
         process.stdout.close()
     assert process.returncode == 0
     assert toy.summary(tmp_path / "runs/dqn_CartPole-v1_0")["status"] == "finished"
+
+
+@pytest.mark.parametrize("flag", ["--workdir=", "--config="])
+def test_an_empty_path_is_refused_rather_than_taken_for_the_default(flag, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        cli.parse_flags("dqn", [flag, "--overwrite"])
+    assert "is empty" in capsys.readouterr().err

@@ -1,4 +1,6 @@
 import json
+import shutil
+import subprocess
 import sys
 
 import gymnasium
@@ -121,3 +123,11 @@ def test_a_missing_extra_gives_its_install_command(module, words, command, monke
     code, shown = command(*words, FIXTURE)
     assert code == 2
     assert f"`pip install {module.replace('_', '-')}`" in shown
+
+
+def test_no_code_in_a_run_folder_runs_even_from_inside_it(tmp_path):
+    folder = shutil.copytree(FIXTURE, tmp_path / "run")
+    (folder / "jax_plugins").mkdir()
+    (folder / "jax_plugins" / "planted.py").write_text("open('ran', 'w').close()")
+    subprocess.run([sys.executable, "-m", "rltoolkit", "evaluate", ".", "--episodes=2"], cwd=folder, check=True)
+    assert not (folder / "ran").exists()

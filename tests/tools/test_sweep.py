@@ -34,6 +34,8 @@ def test_the_table_ranks_the_mean_over_seeds(command, tmp_path):
     code, shown = command(*words)
     assert (code, shown.count("-m rltoolkit train dqn")) == (0, 3)
     assert "1 3 19.5 ± 133.4 2/2 2 5 15.0 1/2 3 1 11.0 ± 12.7 2/2 7 - 0/2" in shown
+    assert "19.5" not in command(*words, "--overwrite")[1]
+    assert command("sweep", *TINY, "--vary.num_actors=2,4")[0] == 2
     assert "of which 0 have finished" in command(*words, "--num_steps=61")[1]
     assert command(*words, "--slurm", "--sbatch.partition=cpu")[0] == 0
     script = (tmp_path / "sweep/job.sbatch").read_text()
