@@ -78,8 +78,10 @@ def _main(launcher_id: int, scratch: str, earlier: set[int]) -> None:
     known: set[psutil.Process] = set()
     while os.getppid() == launcher_id:
         with contextlib.suppress(psutil.Error):
-            children = [c for c in psutil.Process(launcher_id).children() if c.pid not in {*earlier, os.getpid()}]
-            known = {process for process in known if process.is_running()} | descendants(children)
+            # Each search reads every process of the machine, so there is one for all the children, not one for each.
+            below = {child for child in psutil.Process(launcher_id).children(True) if child.pid != os.getpid()}
+            others = descendants(child for child in below if child.pid in earlier)
+            known = {process for process in known if process.is_running()} | (below - others)
         time.sleep(0.5)
     for _ in range(2):  # the second pass catches what was forked during the first
         kill(known | marked(SCRATCH, scratch))
