@@ -56,8 +56,9 @@ class Cell:
     def flags(self) -> list[str]:
         flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
         flags += ["--run_distributed"] * (self.topology == "distributed")
-        steps = cli.parse_flags(self.row["agent"], flags).settings["max_num_actor_steps"]
-        return [*flags, f"--num_steps={min(steps, self.row['budget'] - MARGIN)}"]
+        preset = cli.parse_flags(self.row["agent"], flags).settings
+        most = self.row["budget"] - MARGIN * (preset.get("num_envs", 1) > 1)
+        return [*flags, f"--num_steps={min(preset['max_num_actor_steps'], most)}"]
 
     def settings(self) -> tuple[dict, set[str]]:
         """The values that decide what a run learns, defaults included, and the names that the preset sets."""

@@ -49,7 +49,7 @@ def test_only_missing_seeds_run_until_the_preset_changes(monkeypatch):
 
 @pytest.mark.parametrize(("preset", "steps"), [(30_000, 19_936), (10_000, 10_000)])
 def test_a_run_stays_inside_its_budget_whatever_the_preset(monkeypatch, preset, steps):
-    change_preset(monkeypatch, num_steps=preset)
+    change_preset(monkeypatch, num_steps=preset, num_envs=2)
     assert CELL.settings()[0]["max_num_actor_steps"] == steps
 
 

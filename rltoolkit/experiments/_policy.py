@@ -39,7 +39,7 @@ class Policy:
         _masks.check_presence(self.spec, observation)
         single = conform_tree(self.spec.observations, observation, (), "The observation")
         batch = tree.map_structure(lambda leaf: leaf[None], single)
-        step = Step(np.array([self._step_type], np.int8), np.float32([reward]), np.ones(1, np.float32), batch)
+        step = Step(np.array([self._step_type], np.int8), np.full(1, reward, np.float32), np.ones(1, np.float32), batch)
         self._step_type = MID
         return tree.map_structure(lambda leaf: leaf[0], self._actor.decide(step).env_action)
 
