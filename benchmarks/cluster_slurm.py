@@ -6,6 +6,7 @@ It needs root, and Debian's slurmctld, slurmd, slurm-client and munge.
 """
 
 import argparse
+import atexit
 import json
 import os
 import pathlib
@@ -24,9 +25,9 @@ ClusterName=test
 SlurmctldHost=host1({address})
 SlurmUser=root
 AuthType=auth/munge
-AuthInfo=socket={folder}/munge.socket,cred_expire=5
+AuthInfo=socket={sockets}/munge,cred_expire=5
 StateSaveLocation={folder}/state
-SlurmdSpoolDir={folder}/spool-%n
+SlurmdSpoolDir={sockets}/%n
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 SlurmctldLogFile={folder}/slurmctld.log
@@ -56,16 +57,18 @@ def start(folder: pathlib.Path, hosts: int = 1, cpus: int = 8, grace: int = 0) -
     """Starts the daemons, which end with the isolated machine, and points this process's commands at them."""
     cluster_hosts.make_bridge()
     folder.mkdir()
+    sockets = tempfile.mkdtemp(dir="/var/tmp")  # a socket's path may have only about 100 characters
+    atexit.register(shutil.rmtree, sockets, ignore_errors=True)
     others = [cluster_hosts.Host(number, None) for number in range(2, hosts + 1)]
     addresses = [cluster_hosts.HEAD_HOST, *[host.address for host in others]]
     nodes = [f"NodeName=host{i} NodeAddr={address} CPUs={cpus}" for i, address in enumerate(addresses, 1)]
-    config = CONFIG.format(folder=folder, address=addresses[0], nodes="\n".join(nodes), grace=grace)
+    config = CONFIG.format(folder=folder, sockets=sockets, address=addresses[0], nodes="\n".join(nodes), grace=grace)
     (folder / "slurm.conf").write_text(config)
     os.environ["SLURM_CONF"] = str(folder / "slurm.conf")
     (folder / "munge.key").touch(0o600)
     (folder / "munge.key").write_bytes(secrets.token_bytes(64))
     files = [f"--{kind}-file={folder}/munge.{kind}" for kind in ("key", "pid", "log", "seed")]
-    subprocess.run(["munged", "--force", f"--socket={folder}/munge.socket", *files], check=True, capture_output=True)
+    subprocess.run(["munged", "--force", f"--socket={sockets}/munge", *files], check=True, capture_output=True)
     subprocess.run(["hostname", "host1"], check=True)
     subprocess.run(["slurmctld"], check=True)
     for number, prefix in enumerate([[], *[host.prefix for host in others]], 1):

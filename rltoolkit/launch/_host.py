@@ -112,6 +112,7 @@ class Host:
         self._thread, pause, waited = threading.get_ident(), 0.0, 0.0
         try:
             self.node = self._spec.build(lambda name: Proxy(name, self._connect(name), self._limits, self))
+            self.since = time.monotonic()  # or the start would count as the first step's time
             self._built.set()
             # Until the supervisor has seen that, it would give a node that freezes the long deadline of a start.
             self._seen_built.wait(1)

@@ -37,7 +37,7 @@ def test_the_step_limit_ends_a_run_whose_actors_wait_on_replay(tmp_path, launch_
     result = experiments.run_distributed(config, 3, lp_launch_type=launch_type)
     assert (result.status, result.actor_steps, result.learner_steps) == ("finished", 3000, 8 * (3000 - 16) // 32 * 4)
     assert (result.launcher, result.replay, result.eval_return_mean) == ("launchpad", "reverb", 10)
-    assert toy.saved(tmp_path).counters["learner_steps"] == result.learner_steps
+    assert toy.saved(tmp_path).counters["players"][0]["learner_steps"] == result.learner_steps
     assert np.unique(toy.saved_replay(tmp_path)["extras/rank"]).tolist() != [0]
     assert capfd.readouterr().err == ""
 
