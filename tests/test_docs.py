@@ -19,7 +19,7 @@ def sample_pages():
             yield pytest.param(name, marks=[pytest.mark.launchpad] * ("run_distributed(" in "".join(samples)))
 
 
-@pytest.mark.parametrize("page", sample_pages())
+@pytest.mark.parametrize("page", list(sample_pages()))
 def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     code = "\n".join(SAMPLES[page])
