@@ -109,7 +109,7 @@ def test_a_limit_too_low_for_the_envs_is_refused_with_the_figures(tmp_path, limi
         ):
             experiments.run_experiment(toy.config(tmp_path, lambda seed: Hungry(), num_envs=5000))
         if limit == resource.RLIMIT_NPROC:
-            with pytest.raises(InputError, match="the limit is 4000. Raise it with `ulimit -u"):  # for the nodes alone
+            with pytest.raises(InputError, match=r"the limit is 4000. Raise it with `ulimit -u"):  # for the nodes alone
                 _preflight.make_plan(toy.config(tmp_path), "launchpad", 100)
     finally:
         resource.setrlimit(limit, before)
