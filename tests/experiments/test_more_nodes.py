@@ -93,7 +93,8 @@ def test_a_wider_graph_makes_the_same_number_of_updates_and_resumes_in_one_proce
     result = experiments.run_distributed(config, 2)
     state = toy.saved(tmp_path).read("policy")
     if agent.max_lag is None:
-        inserted = sum(len(toy.saved(tmp_path).read(f"replay_0000{index}")["windows"]) for index in range(2))
+        saved = toy.saved(tmp_path)  # a shard is empty if its actor started too late for a turn
+        inserted = sum(len(saved.read(part)["windows"]) for part in saved.checksums if part.startswith("replay"))
         assert state["updates"] == result.learner_steps == 4 * (2 * (inserted - 16) // 32)
         assert state["steps_learned"] == 8 * state["updates"]
     else:

@@ -248,7 +248,7 @@ def test_a_population_runs_under_ray(tmp_path):
 import pathlib
 from rltoolkit import experiments
 from tests.experiments.population import members
-experiments.run_distributed(members.config(pathlib.Path("run")), 2, launcher="ray")
+experiments.run_distributed(members.config(pathlib.Path("run"), population_period=1200), 2, launcher="ray")
 """
     command, options = toy.script(tmp_path, body)
     subprocess.run(isolated(command), cwd=tmp_path, check=True, **options)
