@@ -14,6 +14,8 @@ def join_processes(first_address: str, own_host: str, count: int, index: int, ti
     """Makes `jax.devices()` span `count` processes. Call it before anything touches a device."""
     from jax._src.lib import _jax
 
+    # On JAX 0.12, processes that find their program in the cache on disk hang in its first call.
+    jax.config.update("jax_enable_compilation_cache", False)
     # JAX has no setting for where its CPU collectives listen, and would take the address of the host's name.
     listen_here = functools.partial(_jax.make_gloo_tcp_collectives, hostname=own_host)
     _jax.make_gloo_tcp_collectives = listen_here
