@@ -8,13 +8,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from rltoolkit import _grpc
 from rltoolkit._errors import RunError
-from rltoolkit.agents import _devices, _jax
+from rltoolkit.agents import _jax
 from rltoolkit.agents._learner import Learned, Learner
 from rltoolkit.agents._model import Model
 from rltoolkit.agents._tunable import Tuned
-from rltoolkit.experiments import _replay_node
+from rltoolkit.experiments import _learner_group, _replay_node
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._messages import LearnerCounts, LearnerReport, LearnerSnapshot, Turn
 from rltoolkit.experiments._plan import Plan, seeds
@@ -49,7 +48,7 @@ class LearnerNode:
     def __init__(self, config: ExperimentConfig, plan: Plan, index: int, coordinator: Any, shards: list[Any]) -> None:
         self._plan, self._index, self._coordinator = plan, index, coordinator
         if plan.num_learners > 1:
-            self._meet_other_learners()
+            _learner_group.join(plan, index, coordinator)
         self._model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
         player_seeds = seeds(config.seed, "learner", 0, plan.rules.players)
         self._learner = Learner(self._model, plan.batch_size // plan.num_learners, player_seeds[0])
@@ -98,15 +97,6 @@ class LearnerNode:
         if order.player < self._plan.rules.members:
             self._skipped_in_a_row[order.player] = 0
         return own.version + 1
-
-    def _meet_other_learners(self) -> None:
-        host, timeout, address = _grpc.own_address(), self._plan.settings.startup_timeout, None
-        if self._index == 0:
-            with _grpc.reserve_port() as holder:
-                address = _grpc.endpoint(holder.getsockname()[1])
-        while not (first := self._coordinator.meet_learners(address)):
-            time.sleep(0.05)
-        _devices.join_processes(first, host, self._plan.num_learners, self._index, timeout)
 
     def _restore(self, player: int, seed: int) -> Learned:
         fresh = self._learner.initial(seed) if player else self._learner.learned

@@ -1,18 +1,15 @@
 """Everything that is checked before launch. It ends in a `Plan`."""
 
-import contextlib
 import dataclasses
-import importlib.util
 import math
 import pathlib
 import time
-from collections.abc import Iterator
 
 from rltoolkit._errors import InputError
 from rltoolkit.agents import _registry
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import _factory
-from rltoolkit.experiments import _checkpoints, _record, _resources, _run_folder
+from rltoolkit.experiments import _launchers, _record, _resources
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._plan import LOCAL, Plan, seeds
 from rltoolkit.experiments._population import _rules
@@ -28,7 +25,7 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
         raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
     if type(num_actors) is not int or num_actors < 1:
         raise InputError(f"num_actors must be a whole number of at least 1, but it is {num_actors!r}.")
-    replay = _choose_replay(config, launcher)
+    replay = _launchers.choose_replay(config, launcher, on_cluster)
     _loggers.check(config.loggers)
     with Watchdog(config._limits(num_envs=3)) as watchdog:
         watchdog.starting("The first env")
@@ -63,37 +60,10 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
     return dataclasses.replace(plan, schema=plan.schema._replace(group=group))
 
 
-@contextlib.contextmanager
-def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
-    """Locks the run folder, and empties it or checks that its run can be resumed."""
-    with _run_folder.lock(plan.workdir):
-        overwrite = overwrite and not _run_folder.is_requeued(plan.workdir)
-        if _run_folder.holds_run(plan.workdir):
-            old = _run_folder.read_record(plan.workdir)
-            if overwrite:
-                _run_folder.erase(plan.workdir)
-            elif _checkpoints.folders(plan.workdir):
-                changes = _record.check_resume(old, plan.record, config.agent)
-                plan = dataclasses.replace(plan, notices=tuple(f"Changed {change}" for change in changes))
-            else:
-                _run_folder.erase(plan.workdir)  # or its best policy would pass for this run's
-                notice = "The earlier run in this folder ended before its first checkpoint, so this one starts afresh."
-                plan = dataclasses.replace(plan, notices=(notice,))
-        _run_folder.record_job(plan.workdir)
-        yield plan
-
-
 def _workdir(config: ExperimentConfig) -> pathlib.Path:
     name = _registry.name_of(config.agent).rpartition(":")[2]
     fresh = f"runs/{name}_{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**6:06d}"
     return pathlib.Path(config.workdir or fresh).expanduser().absolute()
-
-
-def _choose_replay(config: ExperimentConfig, launcher: str) -> str:
-    installed = importlib.util.find_spec("reverb") is not None
-    if config.replay == "reverb" and not installed:
-        raise InputError("Reverb is not installed: it needs Python 3.10 on Linux x86-64. Use --replay=embedded.")
-    return config.replay or ("reverb" if installed and launcher != LOCAL else "embedded")
 
 
 def _probe(config: ExperimentConfig, num_actors: int) -> tuple[EnvironmentSpec, int, int, _resources.Footprint]:

@@ -3,20 +3,17 @@
 import contextlib
 import importlib.util
 import pathlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Literal
 
 from rltoolkit._errors import InputError, RunError, suggest
-from rltoolkit.experiments import _checkpoints, _files, _preflight, _run_folder
+from rltoolkit.experiments import _preflight, _run_folder, _session
 from rltoolkit.experiments._config import ExperimentConfig
-from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._graph import make_graph
-from rltoolkit.experiments._ledger import Ledger
 from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.experiments._run_folder import Result
-from rltoolkit.launch import _janitor, _local, _output, _portable, _processes, _ray_session, _signals, _supervisor
+from rltoolkit.launch import _janitor, _local, _portable, _processes, _ray_session, _supervisor
 from rltoolkit.launch._graph import Graph
-from rltoolkit.monitoring._display import Display
 
 # Imported once, before the nodes are forked. None of them may start a thread or touch a device.
 _NODE_MODULES = ("rltoolkit.launch._launchpad", "rltoolkit.experiments._graph", "haiku", "optax")
@@ -38,12 +35,12 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
     """
     with (
         _janitor.guard(),
-        _session(config, _preflight.make_plan(config, LOCAL), overwrite, quiet) as (plan, interruption, display),
+        _session.hold(config, _preflight.make_plan(config, LOCAL), overwrite, quiet) as (plan, interruption, display),
     ):
-        with _native_output(plan, hide=plan.replay == "reverb"):
+        with _session.native_output(plan, hide=plan.replay == "reverb"):
             _local.run(make_graph(config, plan), interruption, display.watch)
         result = _run_folder.read_result(plan.workdir)
-    return _conclude(result, interruption, display)
+    return _session.conclude(result, interruption, display)
 
 
 def run_distributed(
@@ -79,20 +76,20 @@ def run_distributed(
             plan, make_workers = _prepare_ray(config, num_actors, ray_address, stack)
         else:
             plan, make_workers = _prepare_launchpad(config, num_actors, lp_launch_type, stack)
-        plan, interruption, display = stack.enter_context(_session(config, plan, overwrite, quiet))
+        plan, interruption, display = stack.enter_context(_session.hold(config, plan, overwrite, quiet))
         if on_ray and not (launcher or plan.on_cluster or quiet):
             display.notice("Launchpad is not installed (it needs Python 3.10), so Ray runs the nodes.")
-        graph, started_from = make_graph(config, plan), _saved_counters(plan).actor_steps
+        graph, started_from = make_graph(config, plan), _session.saved_counters(plan).actor_steps
         with (
-            _native_output(plan, hide=True),
+            _session.native_output(plan, hide=True),
             contextlib.closing(make_workers(graph, plan.workdir / _run_folder.LOGS, display.notice)) as workers,
         ):
             ending = _supervisor.Supervisor(graph, workers, interruption, display.watch, display.notice).run()
-        _amend_summary(plan, ending, started_from)
+        _session.amend_summary(plan, ending, started_from)
         if ending.failure:
             raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
         result = _run_folder.read_result(plan.workdir)
-    return _conclude(result, interruption, display)
+    return _session.conclude(result, interruption, display)
 
 
 def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *, overwrite: bool = False) -> Any:
@@ -105,7 +102,7 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
     from rltoolkit.launch import _launchpad
 
     plan = _preflight.make_plan(config, "launchpad", num_actors)
-    with _preflight.claim_folder(config, plan, overwrite) as plan:
+    with _session.claim_folder(config, plan, overwrite) as plan:
         graph = make_graph(config, plan, coordinator_takes_lock=True)
     return _launchpad.make_program(graph, lambda: _portable.check(config))
 
@@ -153,54 +150,6 @@ def _prepare_ray(
     if on_cluster:
         _ray.check_room(make_graph(config, plan))
     return plan, lambda graph, logs, notify: _ray.RayLauncher(graph, logs, on_cluster, notify)
-
-
-@contextlib.contextmanager
-def _session(
-    config: ExperimentConfig, plan: Plan, overwrite: bool, quiet: bool
-) -> Iterator[tuple[Plan, _signals.Interruption, Display]]:
-    """Holds the run folder, the signals and the display."""
-    with (
-        _signals.deferred() as interruption,
-        _preflight.claim_folder(config, plan, overwrite) as plan,
-        contextlib.closing(Display(plan.title, quiet)) as display,
-    ):
-        yield plan, interruption, display
-
-
-def _native_output(plan: Plan, hide: bool) -> contextlib.AbstractContextManager[None]:
-    log = plan.workdir / _run_folder.LOGS / "native.log"
-    return _output.native_stderr_to(log) if hide else contextlib.nullcontext()
-
-
-def _conclude(result: Result, interruption: _signals.Interruption, display: Display) -> Result:
-    display.conclude(result.summary)
-    interruption.reraise()
-    return result
-
-
-def _amend_summary(plan: Plan, ending: _supervisor.Ending, started_from: int) -> None:
-    """Adds what only the supervisor knows, and stands in for a coordinator that could not write a summary."""
-    path = plan.workdir / _run_folder.SUMMARY
-    if ending.leader_finished and path.exists():
-        summary = _files.read_versioned(path)
-    elif ending.failure and ending.failure.bad_input:
-        return
-    else:
-        status, error = ("failed", ending.failure.text) if ending.failure else ("interrupted", None)
-        summary = Ledger(plan, _saved_counters(plan)).summary(status, error) | {"resumed_from_step": started_from}
-    restarts = {
-        "actor_restarts": ending.restarts["actor"],
-        "graph_restarts": ending.restarts[_supervisor.GRAPH],
-    }
-    with contextlib.suppress(*[RunError] * bool(ending.failure)):  # the first error is the one to report
-        if not (plan.workdir / _run_folder.CONFIG).exists():
-            _files.write_json(plan.workdir / _run_folder.CONFIG, plan.record)
-        _files.write_json(path, summary | restarts)
-
-
-def _saved_counters(plan: Plan) -> Counters:
-    return Counters.of(_checkpoints.newest(plan.workdir, lambda warning: None, only="policy"), plan.rules.players)
 
 
 def _check_choice(name: str, value: str, known: list[str]) -> None:
