@@ -45,7 +45,7 @@ def _agent(words: list[str]) -> tuple[list[str], pathlib.Path]:
     name, flags = words[0], ["--run_distributed", "--ray_address=auto", *words[1:]]
     parsed = _train.parse_flags(name, flags)
     launch = parsed._launch
-    if not launch.run_distributed or launch.ray_address != "auto" or launch.launcher == "launchpad":
+    if not launch.run_distributed or launch.ray_address != "auto" or launch.launcher not in (None, "ray"):
         raise InputError("The job always trains on a Ray cluster of its own. Leave out --ray_address and --launcher.")
     workdir = pathlib.Path(parsed.settings["workdir"]).expanduser()
     return [sys.executable, "-m", "rltoolkit", "train", name, *flags], workdir / "slurm"

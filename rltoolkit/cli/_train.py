@@ -30,10 +30,10 @@ class _Launch(Checked):
     quiet: bool = param(False, "Show no progress.")
     run_distributed: bool = param(False, "Run a graph of nodes rather than one process.")
     num_actors: int | None = param(None, "Actor nodes, when distributed. None: 2.", low=1)
-    launcher: Literal["launchpad", "ray"] | None = param(
-        None, "What starts the nodes. None: Launchpad where it is installed, else Ray."
+    launcher: Literal["launchpad", "processes", "ray"] | None = param(
+        None, "What starts the nodes. None: Launchpad where it is installed, else plain processes."
     )
-    ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. None: a private one.")
+    ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. It chooses --launcher=ray.")
     lp_launch_type: Literal["local_mp", "local_mt"] | None = param(
         None, "A process or a thread for each node. None: local_mp."
     )
