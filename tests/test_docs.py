@@ -1,17 +1,47 @@
 """The manual's samples run, its flags exist, its links lead somewhere, and it lists the public API."""
 
 import ast
+import dataclasses
+import importlib
 import pathlib
 import re
 
 import pytest
 
-from tests import test_interface
+from rltoolkit.agents import _registry
+from rltoolkit.cli import _flags, _main, _train
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
 SAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in sorted(PAGES.items())}
 ELSEWHERE = ("docs/new-agent.md",)  # tests/agents/test_new_agent.py
+
+
+def public_modules():
+    for path in sorted((ROOT / "rltoolkit").rglob("*.py")):
+        parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
+        if not any(part.startswith("_") for part in parts):
+            yield importlib.import_module(".".join(parts))
+
+
+def declared_flags():
+    """Each command's flags, with their dataclass and field. Those of `train` are also the baseline scripts'."""
+    found = {}
+    for command, (name, _) in _main._COMMANDS.items():
+        module = importlib.import_module(f"rltoolkit.cli.{name}")
+        own = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == module.__name__]
+        found[command] = {flag: field for cls in own for flag, field in _flags.flags_of(cls).items()}
+    for agent in _registry.AGENTS:
+        for flag, field in _train.known_flags(_registry.agent_class(agent)).items():
+            found.setdefault(f"train {agent}" if flag.startswith("agent.") else "train", {})[flag] = field
+    return found
+
+
+def flags():
+    found = {command: set(declared) for command, declared in declared_flags().items()}
+    found["slurm"] |= {"dry_run", "sbatch.OPTION"}  # these have no declaration; tests/cli holds them
+    found["sweep"] |= {"vary.FLAG", "sbatch.OPTION"}
+    return found
 
 
 def sample_pages():
@@ -39,7 +69,7 @@ def names_used(code):
 
 
 def test_samples_and_examples_use_only_public_names():
-    modules = list(test_interface.public_modules())
+    modules = list(public_modules())
     public = {each.__name__ for each in modules} | {f"{m.__name__}.{name}" for m in modules for name in m.__all__}
     programs = [*map("\n".join, SAMPLES.values()), *[path.read_text() for path in ROOT.glob("examples/**/*.py")]]
     used = set().union(*map(names_used, programs))
@@ -48,7 +78,7 @@ def test_samples_and_examples_use_only_public_names():
 
 
 def test_the_flags_of_every_command_line_exist():
-    known = test_interface.flags()
+    known = flags()
     lines = [line for text in PAGES.values() for line in re.findall(r"^rltoolkit (.*?)(?:#|$)", text, re.MULTILINE)]
     assert len(lines) > 10
     for line in lines:
@@ -74,4 +104,4 @@ def test_links_between_pages_lead_somewhere():
 def test_the_listed_api_is_the_public_one():
     rows = re.findall(r"^\| `(rltoolkit[\w.]*)` \| (.*) \|$", PAGES["docs/api.md"], re.MULTILINE)
     listed = {module: re.findall(r"`(\w+)`", names) for module, names in rows}
-    assert listed == {module.__name__: module.__all__ for module in test_interface.public_modules() if module.__all__}
+    assert listed == {module.__name__: module.__all__ for module in public_modules() if module.__all__}
