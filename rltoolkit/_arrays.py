@@ -34,6 +34,18 @@ def conform(value: Any, shape: tuple[int, ...], dtype: np.dtype, label: str) -> 
     return cast
 
 
+def check_categories(spec: ArraySpec, values: np.ndarray, label: str) -> None:
+    """Refuses a value that names no category of a discrete spec. A network would see it as all zeros."""
+    outside = (values < spec.minimum) | (values > spec.maximum)
+    if outside.any():
+        where = tuple(np.argwhere(outside)[0])
+        low, high = (np.broadcast_to(bound, values.shape)[where] for bound in (spec.minimum, spec.maximum))
+        raise TimestepError(
+            f"{label} holds {values[where]}, which is outside its space: the discrete values {low:.0f} to {high:.0f}. "
+            "Correct the value, or widen the space."
+        )
+
+
 def flatten_like(specs: Tree, value: Any, label: str) -> list[Any]:
     """The parts of `value` that stand where `specs` has leaves, in the order of `tree.flatten(specs)`."""
     if isinstance(specs, ArraySpec):

@@ -38,6 +38,8 @@ class ArraySpec:
         minimum: Inclusive, broadcast to `shape`. Infinite where there is no bound.
         maximum: Likewise.
         discrete: Each element names one of a few categories, rather than a quantity.
+        offset: What a run subtracts from each element of the env's own observation, so that 32 bits can hold its
+            detail. The bounds are those after the subtraction. None where no offset has been chosen, which acts as 0.
     """
 
     shape: tuple[int, ...]
@@ -45,12 +47,14 @@ class ArraySpec:
     minimum: Array = -np.inf
     maximum: Array = np.inf
     discrete: bool = False
+    offset: Array = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "shape", tuple(int(size) for size in self.shape))
         object.__setattr__(self, "dtype", np.dtype(self.dtype))
-        for name in ("minimum", "maximum"):
-            object.__setattr__(self, name, np.broadcast_to(np.asarray(getattr(self, name), float), self.shape))
+        for name in ("minimum", "maximum", "offset"):
+            if (values := getattr(self, name)) is not None:
+                object.__setattr__(self, name, np.broadcast_to(np.asarray(values, float), self.shape))
 
     @property
     def size(self) -> int:
@@ -68,12 +72,18 @@ class ArraySpec:
         """Which elements have both bounds. Bounds near float32's limit are stand-ins for infinity."""
         return (self.minimum > -1e30) & (self.maximum < 1e30)
 
+    @property
+    def shifted(self) -> bool:
+        """Whether any element has an offset other than 0."""
+        return self.offset is not None and bool(self.offset.any())
+
     def __eq__(self, other: object) -> bool:
         return (
             isinstance(other, ArraySpec)
             and (self.shape, self.dtype, self.discrete) == (other.shape, other.dtype, other.discrete)
             and np.array_equal(self.minimum, other.minimum)
             and np.array_equal(self.maximum, other.maximum)
+            and (not (self.shifted or other.shifted) or np.array_equal(self.offset, other.offset))
         )
 
     def __hash__(self) -> int:

@@ -1,11 +1,11 @@
-"""Checks the order, structure, shape, dtype and finiteness of what is about to be stored."""
+"""Checks the order, structure, shape, dtype and values of what is about to be stored."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from rltoolkit._arrays import conform, flatten_like, named_leaves
+from rltoolkit._arrays import check_categories, conform, flatten_like, named_leaves
 from rltoolkit._errors import TimestepError
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 
@@ -63,12 +63,16 @@ class EpisodeLimit(Order):
 
 
 class Contents:
-    """Checks batched parts of a row, such as the reward and the observation, against their specs."""
+    """Checks batched parts of a row, such as the reward and the observation, against their specs.
+
+    Categories must lie in their space, discounts in [0, 1], and floats must be finite. The bounds of a quantity are
+    not checked: many envs overshoot them, and as nothing here clips to them, no data is lost.
+    """
 
     def __init__(self, specs: Mapping[str, Tree], num_envs: int) -> None:
         self._parts = [(tree_of_specs, f"The {name}") for name, tree_of_specs in specs.items()]
         self._leaves = [
-            (leaf, (num_envs, *spec.shape), spec.dtype, spec.dtype.kind == "f")
+            (leaf, spec, (num_envs, *spec.shape), _quick_test(leaf, spec, num_envs))
             for name, tree_of_specs in specs.items()
             for leaf, spec in named_leaves(name, tree_of_specs).items()
         ]
@@ -81,23 +85,50 @@ class Contents:
                 values.append(part)
             elif specs or part is not specs:  # anything but the usual () for no extras
                 values += flatten_like(specs, part, label)
-        checked = {}
-        for (name, shape, dtype, is_float), array in zip(self._leaves, values, strict=True):
-            if not (type(array) is np.ndarray and array.dtype is dtype and array.shape == shape):
-                array = conform(array, shape, dtype, f"The {name}")
-            if is_float and 0 in np.isfinite(array).tobytes():
-                _refuse_infinite(name, array)
+        checked: dict[str, Any] = {}
+        for (name, spec, shape, is_valid), array in zip(self._leaves, values, strict=True):
+            if not (type(array) is np.ndarray and array.dtype is spec.dtype and array.shape == shape):
+                array = conform(array, shape, spec.dtype, f"The {name}")
+            if is_valid and not is_valid(array):
+                _check_each_slot(name, spec, array, checked.get("step_type"))
             checked[name] = array
         return checked
 
 
-def _refuse_infinite(name: str, array: np.ndarray) -> None:
-    where = tuple(np.argwhere(~np.isfinite(array))[0])
-    origin = "policy" if name.startswith(("action", "extras", "carry")) else "env"
-    raise TimestepError(
-        f"The {name} of env slot {where[0]} holds {array[where]}, which would corrupt learning. "
-        f"Make the {origin} give finite {array.dtype} values."
-    )
+def _quick_test(name: str, spec: ArraySpec, num_envs: int) -> Callable[[np.ndarray], bool] | None:
+    """Whether all of a leaf's values are valid. On small arrays, bytes and lists are quicker than NumPy."""
+    if name == "discount":
+        usual = np.ones(num_envs, np.float32).tobytes()
+        return lambda array: array.tobytes() == usual or all(0 <= value <= 1 for value in set(array.tolist()))
+    if spec.discrete and not spec.shape:
+        low, high = int(spec.minimum), int(spec.maximum)
+        return lambda array: low <= min(values := array.tolist()) and max(values) <= high
+    if spec.discrete:
+        return lambda array: 0 not in ((spec.minimum <= array) & (array <= spec.maximum)).tobytes()
+    if spec.dtype.kind == "f":
+        return lambda array: 0 not in np.isfinite(array).tobytes()
+    return None
+
+
+def _check_each_slot(name: str, spec: ArraySpec, array: np.ndarray, step_type: np.ndarray | None) -> None:
+    """Names the slot and the value that failed the quick test."""
+    for slot, values in enumerate(array):
+        label, infinite = f"The {name} of env slot {slot}", np.extract(~np.isfinite(values), values)
+        if infinite.size:
+            origin = "policy" if name.startswith(("action", "extras", "carry")) else "env"
+            raise TimestepError(
+                f"{label} holds {infinite[0]}, which would corrupt learning. "
+                f"Make the {origin} give finite {array.dtype} values."
+            )
+        if step_type is not None and step_type[slot] == IDLE:
+            continue  # it reports nothing, so its values are only filling
+        if spec.discrete:
+            check_categories(spec, np.asarray(values), label)
+        elif name == "discount" and not 0 <= values <= 1:
+            raise TimestepError(
+                f"{label} is {values:g}, which is outside [0, 1]. Make the env give 0 where an episode terminates, "
+                "and 1 elsewhere, or a value between them."
+            )
 
 
 def step_contents(observations: Tree, num_envs: int) -> Contents:

@@ -28,6 +28,7 @@ NAMES = (
     "doom_simpler_basic",
     "doom_take_cover",
 )
+VARIABLES = "doom_variables"  # their key in an observation
 _FRAME_SKIP = 4
 _RENDERED, _SEEN = (120, 160, 3), (72, 128, 3)  # the engine renders nothing smaller
 

@@ -10,10 +10,12 @@ import dm_env
 import gymnasium
 
 from rltoolkit._errors import InputError
+from rltoolkit.environments import _fitting
 from rltoolkit.environments._batched import BatchedEnvironment
 from rltoolkit.environments._pettingzoo import GameBatch, game_types
 from rltoolkit.environments._serial import SerialBatch
 from rltoolkit.environments._vector import VectorBatch
+from rltoolkit.specs import EnvironmentSpec
 
 Factory = Callable[..., Any]
 
@@ -40,9 +42,17 @@ def to_batched(env: Any, seed: int | None = None, *, find_mask: bool = False) ->
 
 
 def make_batch(
-    factory: Factory, seeds: Sequence[int], first_index: int = 0, evaluation: bool = False, pause: float = 0
+    factory: Factory,
+    seeds: Sequence[int],
+    first_index: int = 0,
+    evaluation: bool = False,
+    pause: float = 0,
+    spec: EnvironmentSpec | None = None,
 ) -> BatchedEnvironment:
-    """One env for each seed, made `pause` seconds apart, or the one vector env that the factory returns."""
+    """One env for each seed, made `pause` seconds apart, or the one vector env that the factory returns.
+
+    They are fitted to `spec`, which is the run's.
+    """
     envs: list[Any] = []
     with contextlib.ExitStack() as on_error:
         for index, seed in enumerate(seeds):
@@ -56,13 +66,19 @@ def make_batch(
             batch = to_batched(envs[0], seeds[0], find_mask=True)
         else:
             batch = _batch_of_singles(envs, seeds, find_mask=True)
+        batch = _fitting.fit(batch, spec or batch.spec)
         on_error.pop_all()
     return batch
 
 
 @contextlib.contextmanager
-def probe(factory: Factory, seeds: Sequence[int], first_index: int, pause: float) -> Iterator[BatchedEnvironment]:
-    """Calls the factory twice to see that it shares nothing, and lends the first result."""
+def probe(
+    factory: Factory, seeds: Sequence[int], first_index: int, pause: float, stored: EnvironmentSpec | None = None
+) -> Iterator[BatchedEnvironment]:
+    """Calls the factory twice to see that it shares nothing, and lends the first result as the run will see it.
+
+    `stored` is the spec of the run that is resumed, if one is.
+    """
     with contextlib.ExitStack() as stack:
         envs = []
         for index in range(2):
@@ -70,7 +86,8 @@ def probe(factory: Factory, seeds: Sequence[int], first_index: int, pause: float
             envs.append(call(factory, seeds[index], first_index + index, False, 1))
             stack.callback(envs[-1].close)
         refuse_shared(factory, envs)
-        yield to_batched(envs[0], seeds[0], find_mask=True)
+        env = to_batched(envs[0], seeds[0], find_mask=True)
+        yield _fitting.fit(env, stored or _fitting.choose_spec(env))
 
 
 def describe(factory: Any) -> str:

@@ -13,6 +13,10 @@ from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 KEY = "action_mask"
 
 
+class MethodMask(ArraySpec):
+    """The spec of a mask that comes from the env's `action_masks()` method, as sb3-contrib defines it."""
+
+
 def size(spec: EnvironmentSpec) -> int:
     """A mask has an entry for each category of each discrete action."""
     return sum(int(np.sum(part.num_values)) for part in tree.flatten(spec.actions) if part.discrete)

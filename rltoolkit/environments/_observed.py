@@ -9,6 +9,7 @@ import tree
 
 from rltoolkit._arrays import take_slots
 from rltoolkit._errors import InputError
+from rltoolkit.environments import _offsets
 from rltoolkit.environments._batched import BatchedEnvironment, scalars_of
 from rltoolkit.specs import FIRST, IDLE, LAST, Array, Step, Tree
 
@@ -60,7 +61,8 @@ class Observed(BatchedEnvironment):
             self._steps[slot].append(take_slots(step, slot))
             if step.step_type[slot] == LAST and self._actions[slot]:
                 steps, actions = (_stack(each[slot]) for each in (self._steps, self._actions))
-                episode = Trajectory(steps.observation, actions, steps.reward[1:], not steps.discount[-1])
+                observations = _offsets.restore(self.spec.observations, steps.observation)
+                episode = Trajectory(observations, actions, steps.reward[1:], not steps.discount[-1])
                 self._results[slot], self._steps[slot], self._actions[slot] = self._observe(episode), [], []
         return step
 

@@ -12,13 +12,12 @@ from gymnasium import spaces
 from rltoolkit._errors import InputError
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
+_NO_LIMIT = 1e10  # MuJoCo's mjMAXVAL, which dm_control gives as the bound of a control that has none
+
 
 def environment_spec(observations: Any, actions: Any) -> EnvironmentSpec:
-    """The spec of an env. Observations are narrowed to 32 bits; actions keep the env's own dtype."""
-    return EnvironmentSpec(
-        observations=tree.map_structure(_narrow, _convert(observations)),
-        actions=tree.map_structure(_as_action, _convert(actions)),
-    )
+    """The spec of an env. Everything keeps the env's own dtype."""
+    return EnvironmentSpec(_convert(observations), tree.map_structure(as_action, _convert(actions)))
 
 
 def _convert(space: Any) -> Tree:
@@ -45,15 +44,14 @@ def _convert(space: Any) -> Tree:
     )
 
 
-def _narrow(spec: ArraySpec) -> ArraySpec:
-    if spec.dtype.itemsize < 8:
+def as_action(spec: ArraySpec) -> ArraySpec:
+    """Whole numbers are categories, and a bound that stands for "no limit" is infinite."""
+    if spec.discrete:
         return spec
-    return dataclasses.replace(spec, dtype=np.float32 if spec.dtype.kind == "f" else np.int32)
-
-
-def _as_action(spec: ArraySpec) -> ArraySpec:
-    if spec.dtype.kind == "f" or spec.discrete:
-        return spec
+    if spec.dtype.kind == "f":
+        minimum = np.where(spec.minimum <= -_NO_LIMIT, -np.inf, spec.minimum)
+        maximum = np.where(spec.maximum >= _NO_LIMIT, np.inf, spec.maximum)
+        return dataclasses.replace(spec, minimum=minimum, maximum=maximum)
     if not np.all(spec.maximum - spec.minimum < 2**16):
         raise InputError(f"The integer action {spec} has too many values to choose among. Give it bounds.")
     return dataclasses.replace(spec, discrete=True)

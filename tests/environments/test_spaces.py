@@ -52,7 +52,7 @@ def two(observations, actions, vector):
     envs = [Fixed(copy.deepcopy(observations), actions) for _ in range(2)]
     envs[1].observation_space.seed(1)
     if vector:
-        return envs, to_batched(SyncVectorEnv([lambda env=env: env for env in envs]))
+        return envs, make_batch(lambda seed: SyncVectorEnv([lambda env=env: env for env in envs]), [0])
     return envs, make_batch(lambda seed: envs[seed], [0, 1])
 
 
@@ -101,7 +101,7 @@ def test_dm_env_specs_are_read():
     specs = dm_env.specs
     observations = {"b": specs.Array((2,), np.float64), "a": [specs.BoundedArray((), np.uint8, 0, 9)]}
     spec = environment_spec(observations, (specs.DiscreteArray(3), specs.BoundedArray((2,), np.int32, -1, 1)))
-    assert spec.observations == {"a": (ArraySpec((), np.uint8, 0, 9),), "b": ArraySpec((2,), np.float32)}
+    assert spec.observations == {"a": (ArraySpec((), np.uint8, 0, 9),), "b": ArraySpec((2,), np.float64)}
     assert spec.actions == (ArraySpec((), np.int32, 0, 2, True), ArraySpec((2,), np.int32, -1, 1, True))
 
 
