@@ -40,23 +40,28 @@ class Summary(NamedTuple):
         return f"{self.median:{style}} ({min(self.values):{style}}–{max(self.values):{style}})"
 
 
-def compare(results: dict, row: Row) -> tuple[Summary, Summary, float]:
-    """Our best side, the best other, and how many times as good ours is."""
+def best(results: dict, sides: list[Side], figure: str) -> Summary:
+    """The side with the most steps a second, or the fewest seconds."""
 
     def summary(side: Side) -> Summary:
         mode = best_mode(results, side)
         runs = results["runs"][key(side, mode)]
         memory = [run["memory_gb"] for run in runs if "memory_gb" in run]
-        return Summary(side, mode, [run[row.figure] for run in runs], statistics.median(memory) if memory else None)
+        return Summary(side, mode, [run[figure] for run in runs], statistics.median(memory) if memory else None)
 
-    power = 1 if row.figure == "steps_per_second" else -1
-    ours, other = (max(map(summary, sides), key=lambda each: each.median**power) for sides in (row.ours, row.others))
-    return ours, other, (ours.median / other.median) ** power
+    choose = max if figure == "steps_per_second" else min
+    return choose(map(summary, sides), key=lambda each: each.median)
+
+
+def compare(results: dict, row: Row) -> tuple[Summary, float]:
+    """The best other side, and how many times as good our best is."""
+    ours, other = best(results, row.ours, row.figure), best(results, row.others, row.figure)
+    return other, ours.median / other.median if row.figure == "steps_per_second" else other.median / ours.median
 
 
 def tables(results: dict, rows: dict[str, Row]) -> dict[str, str]:
     """Markdown, by title."""
-    found, rows = {}, {name: row for name, row in rows.items() if _was_run(results, row)}
+    found, rows = {}, {name: row for name, row in rows.items() if _was_run(results, row.ours)}
     for title, group in itertools.groupby(rows.items(), lambda item: item[1].table):
         found[title] = _table([{"": name, **_cells(results, row)} for name, row in group])
     if results["limits"]:
@@ -78,24 +83,28 @@ def fill_in(page: str, results: dict) -> str:
     return page
 
 
-def _was_run(results: dict, row: Row) -> bool:
-    return all(key(side, best_mode(results, side)) in results["runs"] for side in row.ours + row.others)
+def _was_run(results: dict, sides: list[Side]) -> bool:
+    return all(key(side, best_mode(results, side)) in results["runs"] for side in sides)
 
 
 def _cells(results: dict, row: Row) -> dict[str, str]:
-    ours, other, ratio = compare(results, row)
+    ours, other = best(results, row.ours, row.figure), None
     unit = "steps/s" if row.figure == "steps_per_second" else "seconds"
-    name = "" if other.side.toolkit == "rltoolkit" else f"{other.side.toolkit} "
-    cells = {unit: str(ours), "against": f"{name}{other}", "ratio": f"{ratio:.2f}"}
+    cells, verdict = {unit: str(ours), "against": "not measured", "ratio": ""}, ""
+    if _was_run(results, row.others):
+        other, ratio = compare(results, row)
+        name = "" if other.side.toolkit == "rltoolkit" else f"{other.side.toolkit} "
+        cells |= {"against": f"{name}{other}", "ratio": f"{ratio:.2f}"}
+        verdict = ", met" if row.target and ratio >= row.target else ", **missed**"
     if row.target:
-        cells["target"] = f"{row.target:g}, {'met' if ratio >= row.target else '**missed**'}"
+        cells["target"] = f"{row.target:g}{verdict}"
     if row.has_limit and ours.side.workload in results["limits"]:
         # A small network in one process runs on one core.
         one_core = "num_actors" not in MODES[ours.mode] and WORKLOADS[ours.side.workload]["env"] == "CartPole-v1"
         limit = (1 if one_core else results["cores"]) * 1e6 / sum(results["limits"][ours.side.workload].values())
         cells |= {"limit": f"{limit:,.0f}", "share": f"{ours.median / limit:.0%}"}
     if unit == "steps/s":
-        cells["GB"] = f"{ours.memory_gb:.2f} / {other.memory_gb:.2f}"
+        cells["GB"] = " / ".join(f"{side.memory_gb:.2f}" for side in (ours, other) if side)
     return cells
 
 
@@ -123,11 +132,11 @@ def unequal_updates(results: dict) -> Iterator[str]:
 def draw(results: dict, path: pathlib.Path) -> None:
     from matplotlib.figure import Figure
 
-    rows = {name: row for name, row in ROWS.items() if row.target and _was_run(results, row)}
+    rows = {name: row for name, row in ROWS.items() if row.target and _was_run(results, row.ours + row.others)}
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes = figure.subplots()
     for place, row in enumerate(rows.values()):
-        _, other, ratio = compare(results, row)
+        other, ratio = compare(results, row)
         axes.barh(place, ratio, 0.65, color="#2b6cb0" if ratio >= row.target else "#dd8a3c")
         mark = axes.vlines(row.target, place - 0.42, place + 0.42, color="black")
         axes.text(max(ratio, row.target) + 0.06, place, f"{ratio:.2f} × {other.side.toolkit}", va="center", size=9)

@@ -50,8 +50,6 @@ MODES: dict[str, dict] = {
     "2 actors, embedded": {"num_actors": 2, "replay": "embedded"},
     "all threads": {},
     "one thread": {"one_thread": True},
-    "all threads, bursts": {"bursts": True},
-    "one thread, bursts": {"one_thread": True, "bursts": True},
     "2 workers": {"num_workers": 2, "batched_sampling": True},
     "serial": _SERIAL,
     "serial, one thread": _SERIAL | {"one_thread": True},
@@ -74,8 +72,8 @@ def sb3(workload: str) -> Side:
     return Side("SB3", workload, ("all threads", "one thread"))
 
 
-def sbx(workload: str, suffix: str = "") -> Side:
-    return Side("SBX", workload, ("all threads" + suffix, "one thread" + suffix))
+def sbx(workload: str) -> Side:
+    return Side("SBX", workload, ("all threads", "one thread"))
 
 
 def sf(workload: str, *modes: str) -> Side:
@@ -96,21 +94,21 @@ class Row(NamedTuple):
         return self.table == _SPEED
 
 
-_SPEED, _START, _NATIVE, _BURSTS, _NODE = "Like for like", "Start-up", "Native envs", "Bursts", "Inference node"
+_SPEED, _START, _NATIVE, _NODE = "Like for like", "Start-up", "Native envs", "Inference node"
 _TWO, _COLD, _INFERENCE = "2 actors", "one process, cold", "2 actors, inference node"
 
 ROWS = {
-    "W1, 1 env": Row(_SPEED, [ours("W1/1")], [sbx("W1/1")], 3.0),
-    "W1, 16 envs": Row(_SPEED, [ours("W1/16")], [sbx("W1/16")], 1.8),
-    "W1, 64 envs, our fastest mode": Row(_SPEED, [ours("W1/64"), ours("W1/64", _TWO)], [sbx("W1/64")], 1.5),
-    "W1, local_mp + Reverb, 2 × 32 envs": Row(_SPEED, [ours("W1/64", _TWO)], [sbx("W1/64")], 1.3),
-    "W1, the same, prioritised": Row(_SPEED, [ours("W1/prioritised", _TWO)], [sbx("W1/64")], 0.4),
+    "W1, 1 env": Row(_SPEED, [ours("W1/1")], [sbx("W1/1")], 2.5),
+    "W1, 16 envs": Row(_SPEED, [ours("W1/16")], [sbx("W1/16")], 1.6),
+    "W1, 64 envs, one process": Row(_SPEED, [ours("W1/64")], [sbx("W1/64")], 1.5),
+    "W1, local_mp + Reverb, 2 × 32 envs": Row(_SPEED, [ours("W1/64", _TWO)], [sbx("W1/64")], 2.0),
+    "W1, the same, prioritised": Row(_SPEED, [ours("W1/prioritised", _TWO)], [sbx("W1/64")], 1.6),
     "W2, one process": Row(_SPEED, [ours("W2")], [sbx("W2"), sb3("W2")], 1.2),
     "W2, APPO against SBX": Row(_SPEED, [ours("W2", _TWO)], [sbx("W2")], 1.7),
     "W2, APPO against SF": Row(_SPEED, [ours("W2", _TWO)], [sf("W2")], 4.0),
     "W3, DQN": Row(_SPEED, [ours("W3/DQN")], [sb3("W3/DQN")], 1.5),
     "W3, PPO": Row(_SPEED, [ours("W3/PPO"), ours("W3/PPO", _TWO)], [sb3("W3/PPO"), sf("W3/PPO")], 1.3),
-    "W4": Row(_SPEED, [ours("W4")], [sbx("W4")], 1.3),
+    "W4": Row(_SPEED, [ours("W4")], [sbx("W4")], 1.2),
     "W5": Row(_SPEED, [ours("W5", _TWO)], [sf("W5")], 1.3),
     "W6": Row(_START, [ours("W6")], [sbx("W6"), sb3("W6")], 2.0, "goal_seconds"),
     "W6, cold cache": Row(_START, [ours("W6", _COLD)], [sbx("W6"), sb3("W6")], 2.0, "goal_seconds"),
@@ -126,10 +124,6 @@ ROWS = {
     "W1, prioritised, local_mp + embedded replay": Row(
         "Back ends", [ours("W1/prioritised", "2 actors, embedded")], [sbx("W1/64")]
     ),
-    "W1, 1 env, SBX in bursts": Row(_BURSTS, [ours("W1/1")], [sbx("W1/1", ", bursts")]),
-    "W1, 64 envs, SBX in bursts": Row(_BURSTS, [ours("W1/64")], [sbx("W1/64", ", bursts")]),
-    "W1, 2 × 32 envs, SBX in bursts": Row(_BURSTS, [ours("W1/64", _TWO)], [sbx("W1/64", ", bursts")]),
-    "W4, SBX in bursts": Row(_BURSTS, [ours("W4")], [sbx("W4", ", bursts")]),
     "W2, inference node": Row(_NODE, [ours("W2", _INFERENCE)], [ours("W2", _TWO)]),
     "W5, inference node": Row(_NODE, [ours("W5", _INFERENCE)], [ours("W5", _TWO)]),
 }
