@@ -113,6 +113,18 @@ class Archive:
         values = dataclasses.asdict(counters) | {"rows": self._plan.record["rows"]}
         self._submit(LATEST, values, parts(), self._plan.settings.keep_checkpoints)
 
+    def amend(self, counters: Counters) -> None:
+        """Gives the newest checkpoint these counters, which differ from its own only by an evaluation."""
+        earlier, values = list(self._saves), dataclasses.asdict(counters) | {"rows": self._plan.record["rows"]}
+
+        def amend() -> None:
+            concurrent.futures.wait(earlier)
+            for path in _checkpoints.folders(self._plan.workdir)[:1]:
+                _checkpoints.amend(path, values)
+
+        self._moved_at = time.monotonic()
+        self._saves.append(_background.start("checkpoint", amend))
+
     def offer_best(self, line: dict[str, Any], policy: Arrays) -> None:
         """Keeps the policy if no evaluation has scored higher."""
         if self._best_return is None or line["eval_return_mean"] >= self._best_return:

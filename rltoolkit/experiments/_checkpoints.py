@@ -73,6 +73,13 @@ def save(
             shutil.rmtree(partial, ignore_errors=True)
 
 
+def amend(path: pathlib.Path, counters: Mapping[str, Any]) -> None:
+    """Gives a checkpoint later counters that go with the same arrays."""
+    manifest = _files.read_versioned(path / _MANIFEST) | {"counters": counters}
+    del manifest["checksum"]
+    _files.write_json(path / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
+
+
 def newest(workdir: pathlib.Path, warn: Callable[[str], None], kind: str = LATEST, only: str = "") -> Checkpoint | None:
     """The newest whole checkpoint, or None if none was ever saved. Verifies the parts that start with `only`."""
     candidates = folders(workdir, kind)

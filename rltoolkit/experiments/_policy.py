@@ -8,12 +8,11 @@ from typing import Any, Literal
 import numpy as np
 import tree
 
-from rltoolkit._arrays import conform_tree
 from rltoolkit._errors import InputError
 from rltoolkit.agents import Agent, _jax, _registry
 from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._model import Model, NetworkFactory
-from rltoolkit.environments import _masks
+from rltoolkit.environments import _fitting, _masks
 from rltoolkit.experiments import _checkpoints, _record, _run_folder
 from rltoolkit.experiments._population._rules import REWARD
 from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
@@ -37,7 +36,7 @@ class Policy:
         if action_mask is not None:
             observation = _masks.with_mask(observation, _masks.joined(action_mask))
         _masks.check_presence(self.spec, observation)
-        single = conform_tree(self.spec.observations, observation, (), "The observation")
+        single = _fitting.observe(self.spec, observation)
         batch = tree.map_structure(lambda leaf: leaf[None], single)
         step = Step(np.array([self._step_type], np.int8), np.full(1, reward, np.float32), np.ones(1, np.float32), batch)
         self._step_type = MID
@@ -96,7 +95,7 @@ def load_policy(
             "and only the last checkpoint holds them all."
         )
     tuned = [name for name in record["tuned"] if not name.startswith(REWARD)]
-    agent = agent or _rebuild_agent(record)
+    agent = _record.as_recorded(agent or _rebuild_agent(record), record["agent"])
     _record.check_agent(record, agent)
     model = Model(agent, _record.environment_spec(record), network_factory, tuned)
     if member is None:

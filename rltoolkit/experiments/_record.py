@@ -13,6 +13,7 @@ from rltoolkit._fields import described_fields
 from rltoolkit.agents import _jax, _registry
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import NamedEnvironment
+from rltoolkit.experiments import _format_1
 from rltoolkit.experiments._config import ExperimentConfig, Settings
 from rltoolkit.experiments._files import FORMAT_VERSION
 from rltoolkit.experiments._population._rules import Rules
@@ -59,6 +60,13 @@ def with_defaults(record: Mapping[str, Any], agent: Any) -> dict[str, Any]:
         return json.loads(json.dumps({f.name: f.default for f in dataclasses.fields(cls) if f.name in described}))
 
     return {**defaults(Settings), **record, "agent": defaults(agent) | record["agent"]}
+
+
+def as_recorded(given: Any, recorded: Mapping[str, Any]) -> Any:
+    """A config or an agent, with the run's own values where it leaves unset what once had another default."""
+    unset = [name for name in _format_1.defaults(type(given)) if getattr(given, name) is None]
+    values = {name: recorded[name] for name in unset if recorded.get(name) is not None}
+    return dataclasses.replace(given, **values) if values else given
 
 
 def check_agent(record: Mapping[str, Any], agent: Any) -> None:
@@ -118,6 +126,8 @@ def _encode(specs: Tree) -> Any:
         return [float(value) if np.isfinite(value) else str(value) for value in distinct]
 
     bounds = {"minimum": bound(specs.minimum), "maximum": bound(specs.maximum)}
+    if specs.offset is not None:
+        bounds["offset"] = bound(specs.offset)
     return {"shape": specs.shape, "dtype": specs.dtype.name, "discrete": specs.discrete, **bounds}
 
 
@@ -127,4 +137,5 @@ def _decode(encoded: Mapping[str, Any]) -> Tree:
     if "tuple" in encoded:
         return tuple(_decode(value) for value in encoded["tuple"])
     low, high = (np.resize([float(v) for v in encoded[name]], encoded["shape"]) for name in ("minimum", "maximum"))
-    return ArraySpec(encoded["shape"], encoded["dtype"], low, high, encoded["discrete"])
+    offset = np.resize(encoded["offset"], encoded["shape"]) if "offset" in encoded else None
+    return ArraySpec(encoded["shape"], encoded["dtype"], low, high, encoded["discrete"], offset)

@@ -47,13 +47,23 @@ def read_result(workdir: pathlib.Path) -> Result:
 def read_record(workdir: pathlib.Path) -> dict[str, Any]:
     """The contents of config.json."""
     try:
-        return _files.read_versioned(workdir / CONFIG)
+        record = _files.read_versioned(workdir / CONFIG)
     except InputError:
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{workdir} is not a run folder: it has no {CONFIG}.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{workdir / CONFIG} is not a run's config: {error}. Choose another folder.") from None
+    if record["format_version"] == 1 and record.get("tuned") and record.get("tune") is None:
+        record["tune"] = list(record["tuned"])  # None meant all that could be tuned
+    return record
+
+
+def record_to_resume(workdir: pathlib.Path, overwrite: bool) -> dict[str, Any] | None:
+    """The record of the run that a launch would resume. None if it would start from step 0."""
+    if not ((workdir / CONFIG).exists() and _checkpoints.folders(workdir)):
+        return None
+    return read_record(workdir) if not overwrite or is_requeued(workdir) else None
 
 
 def read_lines(workdir: pathlib.Path, name: str = METRICS) -> list[dict[str, Any]]:

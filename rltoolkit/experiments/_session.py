@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import pathlib
 from collections.abc import Iterator
 
 from rltoolkit._errors import RunError
@@ -13,6 +14,24 @@ from rltoolkit.experiments._plan import Plan
 from rltoolkit.experiments._run_folder import Result
 from rltoolkit.launch import _output, _signals, _supervisor
 from rltoolkit.monitoring._display import Display
+from rltoolkit.specs import EnvironmentSpec
+
+
+def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentConfig, EnvironmentSpec | None]:
+    """The config to plan with, and the spec of the run that it resumes, if any. Writes nothing.
+
+    A run keeps its own values of the settings whose defaults have changed since it began.
+    """
+    if not isinstance(config, ExperimentConfig) or config.workdir is None:
+        return config, None
+    record = _run_folder.record_to_resume(pathlib.Path(config.workdir).expanduser(), overwrite)
+    if record is None:
+        return config, None
+    config = _record.as_recorded(config, record)
+    config = dataclasses.replace(config, agent=_record.as_recorded(config.agent, record["agent"]))
+    if config.tune is None and config.population > 1 and record["tune"]:
+        config = dataclasses.replace(config, tune=record["tune"])
+    return config, _record.environment_spec(record)
 
 
 @contextlib.contextmanager
