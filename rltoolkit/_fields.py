@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 import numbers
+import re
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -90,10 +91,31 @@ def parse(cls: Any, name: str, text: str, label: str) -> Any:
     """Reads and checks the value of one field from the text of a flag."""
     hint = _hints(cls)[name]
     try:
-        value = _parse(text.strip(), hint)
+        value = _parse(text.strip(), hint, label)
+    except InputError:
+        raise
     except (KeyError, ValueError, OverflowError):
         raise InputError(f"{label} must be {_describe(hint)}, but it is {text!r}.") from None
     return check_value(cls, name, value, label)
+
+
+class _Dotted(float):
+    """A number written like 100.000, which in much of the world is a hundred thousand."""
+
+
+def read_float(text: str) -> float:
+    """`float`, but a field for whole numbers will refuse the result if its dot may separate thousands."""
+    return _Dotted(text) if re.fullmatch(r"[+-]?[1-9]\d*\.\d{3}", text) else float(text)
+
+
+def split_list(text: str, label: str) -> list[str]:
+    """The elements of a list on the command line. Refuses a comma that seems to be part of a number."""
+    if number := re.search(r"(?<![^,(\[ ])[+-]?\d+,0\d+", text):
+        raise InputError(
+            f"{label} is ambiguous: {number[0]} may be one number or two. Commas separate values, "
+            "so write a number as 1024 or 0.001."
+        )
+    return text.split(",")
 
 
 def is_optional(cls: Any, name: str) -> bool:
@@ -116,20 +138,18 @@ def _optional_of(hint: Any) -> Any:
     return None
 
 
-def _parse(text: str, hint: Any) -> Any:
+def _parse(text: str, hint: Any, label: str) -> Any:
     if inner := _optional_of(hint):
-        return None if text.lower() == "none" else _parse(text, inner)
+        return None if text.lower() == "none" else _parse(text, inner, label)
     if typing.get_origin(hint) is tuple:
-        parts = [part.strip() for part in text.strip("()[]").split(",")]
-        return tuple(_parse(part, typing.get_args(hint)[0]) for part in parts if part)
+        parts = [part.strip() for part in split_list(text.strip("()[]"), label)]
+        return tuple(_parse(part, typing.get_args(hint)[0], label) for part in parts if part)
     if hint is bool:
         return _TRUTH[text.lower()]
     if hint is int:
         if text.lstrip("+-").isdigit():
             return int(text)
-        if not float(text).is_integer():  # 1e6 is a whole number, 1.5 is not
-            raise ValueError(text)
-        return int(float(text))
+        return read_float(text)  # 1e6 is a whole number, and `_coerce` refuses 1.5
     return float(text) if hint is float else text
 
 
@@ -142,6 +162,10 @@ def _coerce(value: Any, hint: Any, label: str) -> Any:
         return tuple(_coerce(element, arguments[0], f"Each of {label}") for element in value)
     if origin is Literal and value in arguments:
         return value
+    if hint is int and isinstance(value, _Dotted):
+        raise InputError(
+            f"{label} is ambiguous: {value:.3f} may mean {round(value * 1000)} or {value:g}. Write it without the dot."
+        )
     if finite and (hint is float or (hint is int and value == int(value))):
         return hint(value)
     if hint in (bool, str) and isinstance(value, hint):

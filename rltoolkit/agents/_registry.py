@@ -1,5 +1,7 @@
 """The built-in agents by name, and their tuned presets."""
 
+import copy
+import functools
 import importlib
 import importlib.resources
 from collections.abc import Sequence
@@ -45,7 +47,7 @@ def preset(name: str, keys: Sequence[str], distributed: bool = False) -> dict[st
     A table holds flags such as `num_envs`, and hyperparameters under `agent`. Its `distributed` table has the
     same form, and applies on top of it with `--run_distributed`.
     """
-    tables = _toml.loads((importlib.resources.files(__package__) / "presets" / f"{name}.toml").read_text("utf-8"))
+    tables = copy.deepcopy(_tables(name))
     values: dict[str, Any] = {"agent": {}}
     for key in ("default", *keys):
         table = tables.get(key, {})
@@ -53,3 +55,13 @@ def preset(name: str, keys: Sequence[str], distributed: bool = False) -> dict[st
         for layer in (table, on_top) if distributed else (table,):
             values |= {**layer, "agent": values["agent"] | layer.get("agent", {})}
     return values
+
+
+def tables_among(name: str, keys: Sequence[str]) -> list[str]:
+    """The keys under which the agent has a preset."""
+    return [key for key in keys if key in _tables(name)]
+
+
+@functools.cache
+def _tables(name: str) -> dict[str, Any]:
+    return _toml.loads((importlib.resources.files(__package__) / "presets" / f"{name}.toml").read_text("utf-8"))

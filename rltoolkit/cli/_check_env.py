@@ -5,9 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from rltoolkit._fields import Checked, param
-from rltoolkit.cli import _flags
-from rltoolkit.cli._saved import locate
-from rltoolkit.environments import NamedEnvironment
+from rltoolkit.cli import _flags, _user_code
 from rltoolkit.tools._findings import FAULT
 
 _USAGE = """usage: rltoolkit check-env NAME [FLAGS]
@@ -25,7 +23,7 @@ def command(argv: Sequence[str]) -> None:
     operands, options = _flags.read_command(argv, Options, _USAGE)
     reference = options.environment_factory
     name = _flags.only_operand([*operands, *filter(None, [reference])], "env", _USAGE)
-    factory = locate(reference, "--environment_factory") if reference else NamedEnvironment(name)
+    factory = _user_code.locate(reference, "--environment_factory") if reference else _user_code.environment(name)
     from rltoolkit.tools import _check_env
 
     faults = 0

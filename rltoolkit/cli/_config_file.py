@@ -1,23 +1,33 @@
 """`--config=FILE`: flags from a TOML file, or from a run's config.json. The file is only ever data."""
 
 import json
+import os
 import pathlib
-import sys
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from rltoolkit import _toml
 from rltoolkit._errors import InputError, suggest
-from rltoolkit._fields import check_value, is_optional
+from rltoolkit._fields import check_value, is_optional, read_float
 from rltoolkit.agents import _registry
 from rltoolkit.cli._flags import Known
 from rltoolkit.experiments import _run_folder
+from rltoolkit.experiments._config import Settings
 from rltoolkit.experiments._files import FORMAT_VERSION
 
 _ALIASES = {"max_num_actor_steps": "num_steps"}  # its name in ExperimentConfig and config.json
 _FLAGS_ONLY = ("config", "overwrite")  # a file that overwrote would erase its run instead of resuming it
 # What a run found out for itself, and wrote into config.json.
-_FINDINGS = ("format_version", "rltoolkit_version", "custom_networks", "spec", "state", "rows", "tuned")
+_FINDINGS = {"format_version", "rltoolkit_version", "run_id", "launches", "custom_networks", "code", "probe"}
+_FINDINGS |= {"spec", "state", "rows", "tuned"}
+
+
+class Recorded(NamedTuple):
+    """A run's config.json. The user need not have written it, or even read it."""
+
+    path: pathlib.Path
+    values: dict[str, Any]  # by flag; without env_name if the env was made in code
+    custom_networks: bool
 
 
 def named_in(argv: Sequence[str]) -> str | None:
@@ -41,14 +51,30 @@ def agent_name(path: str) -> str | None:
     return name
 
 
-def read(path: str, agent: str, known: Known, flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The file's values by flag, with `flags` over them."""
+def read(path: str, agent: str, known: Known) -> dict[str, Any] | Recorded:
+    """The values by flag, of a file that the user wrote or of one that a run wrote."""
     if (named := agent_name(path)) and _registry.AGENTS[named] != _registry.AGENTS[agent]:
         raise InputError(f"{path} is for the agent {named!r}, not {agent!r}.")
-    contents = _load(path)
+    file, contents = _file(path), _load(path)
     contents.pop("agent_name", None)
-    if "format_version" in contents:
-        contents = _choices_of_run(path, contents, flags)
+    if "format_version" not in contents and file.name != _run_folder.CONFIG:
+        return _values(path, contents, agent, known)
+    choices = _choices_of_run(path, contents)
+    if "format_version" in contents and isinstance(choices.get("agent"), dict):
+        from rltoolkit.experiments import _record  # which loads JAX
+
+        choices = _record.with_defaults(choices, _registry.agent_class(agent))  # or a later preset would fill the gaps
+    values = _values(path, choices, agent, known)
+    if launch := [flag for flag in values if flag != "env_name" and not _is_recorded(flag, known)]:
+        raise InputError(f"In {path}, {launch[0]} is not allowed, because no run records it. Give it as a flag.")
+    return Recorded(file, values, bool(contents.get("custom_networks")))
+
+
+def _is_recorded(flag: str, known: Known) -> bool:
+    return flag.startswith("agent.") or known[flag][0] is Settings
+
+
+def _values(path: str, contents: dict[str, Any], agent: str, known: Known) -> dict[str, Any]:
     hyperparameters, values = contents.pop("agent", {}), {}
     if not isinstance(hyperparameters, dict):
         raise InputError(f'In {path}, agent must be a table. To name the agent, write agent_name = "{agent}".')
@@ -62,16 +88,23 @@ def read(path: str, agent: str, known: Known, flags: Mapping[str, Any]) -> dict[
             raise InputError(f"In {path}, {flag} is set twice. Remove one.")
         is_none = isinstance(value, str) and value.lower() == "none" and is_optional(*known[flag])  # TOML has no null
         values[flag] = check_value(*known[flag], None if is_none else value, f"In {path}, {key}")
-    return values | dict(flags)
+    return values
+
+
+def _file(path: str) -> pathlib.Path:
+    file = pathlib.Path(path).expanduser()
+    return file / _run_folder.CONFIG if os.path.isdir(file) else file
 
 
 def _load(path: str) -> dict[str, Any]:
-    file = pathlib.Path(path).expanduser()
+    file = _file(path)
     try:
-        file = file / _run_folder.CONFIG if file.is_dir() else file
         text = file.read_text("utf-8-sig")
         is_json = text.lstrip().startswith("{") or file.suffix.lower() == ".json"
-        contents = json.loads(text, object_pairs_hook=_without_repeats) if is_json else _toml.loads(text)
+        if is_json:
+            contents = json.loads(text, object_pairs_hook=_without_repeats, parse_float=read_float)
+        else:
+            contents = _toml.loads(text, parse_float=read_float)
     except OSError as error:
         raise InputError(f"Cannot read {file}: {error.strerror}.") from None
     except UnicodeDecodeError:
@@ -90,23 +123,18 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def _choices_of_run(path: str, record: dict[str, Any], flags: Mapping[str, Any]) -> dict[str, Any]:
+def _choices_of_run(path: str, record: dict[str, Any]) -> dict[str, Any]:
     """What was chosen for a run, without what was found out about it."""
-    if not isinstance(version := record["format_version"], int):
+    if not isinstance(version := record.get("format_version", FORMAT_VERSION), int):
         raise InputError(f"In {path}, format_version must be a whole number, but it is {version!r:.80}.")
     if version > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {version}, and this rltoolkit reads up to {FORMAT_VERSION}. Upgrade rltoolkit."
         )
-    if flags.get("overwrite") and "workdir" not in flags:  # rainbow's record, say, names the agent dqn
-        raise InputError(f"{path} does not say which run folder to overwrite. Pass --workdir.")
-    if record.get("env_name") is None:
-        if "env_name" not in flags:
-            raise InputError(f"The run of {path} made its env in code, which the file does not hold. Pass --env_name.")
-        record["env_name"] = flags["env_name"]
-    if record.get("custom_networks"):
-        print(f"The run of {path} had networks of its own, which the file does not hold.", file=sys.stderr)
-    return {key: value for key, value in record.items() if key not in _FINDINGS}
+    choices = {key: value for key, value in record.items() if key not in _FINDINGS}
+    if choices.get("env_name") is None:  # the env was made in code
+        choices.pop("env_name", None)
+    return choices
 
 
 def _nearest(flag: str, known: Known) -> str:

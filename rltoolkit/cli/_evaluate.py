@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from rltoolkit import _extras
-from rltoolkit._errors import InputError
+from rltoolkit import _extras, _streams
+from rltoolkit._errors import InputError, RunError
 from rltoolkit._fields import param
-from rltoolkit.cli import _flags
-from rltoolkit.cli._saved import PolicyFlags, SavedRun, locate
-from rltoolkit.environments import NamedEnvironment
+from rltoolkit.cli import _flags, _user_code
+from rltoolkit.cli._saved import PolicyFlags, SavedRun
+from rltoolkit.experiments import _run_folder
+from rltoolkit.monitoring import _statistics
 
 _USAGE = "usage: rltoolkit evaluate RUN [FLAGS]\n\nPlays a run's policy, and gives its mean return."
 
@@ -22,7 +23,7 @@ class Options(PolicyFlags):
     episodes: int = param(30, "Episodes to play.", low=1)
     seed: int = param(0, "For the envs, and for a policy that acts at random.", low=0)
     num_envs: int | None = param(None, "Envs to play in at once. None: as in one of the run's actors.", low=1)
-    env_name: str | None = param(None, "The env to play in. None: the run's.")
+    env_name: str | None = param(None, "The env to play in. None: the run's, unless it is a module:Id.")
     environment_factory: str | None = param(None, "An env factory to use instead, as module:name.")
     video: str | None = param(None, "An .mp4 or .gif file, in which to film one more episode.")
     video_steps: int = param(2000, "The film ends after this many steps.", low=1)
@@ -33,16 +34,16 @@ def command(argv: Sequence[str]) -> None:
     operands, options = _flags.read_command(argv, Options, _USAGE)
     run = SavedRun(_flags.only_operand(operands, "run folder", _USAGE), options)
     factory = _factory(run, options)
-    from rltoolkit.tools import _evaluate, _output, _statistics, _video
+    from rltoolkit.tools import _evaluate, _output, _video
 
     with contextlib.ExitStack() as stack:
         if options.video is not None:
             _extras.require("video", "--video")
-            path = stack.enter_context(_output.replacing(options.video, _video.SUFFIXES))
+            film = stack.enter_context(_output.named(options.video, _video.SUFFIXES))
             _video.prepare_headless()
         policy = run.policy(run.agent())
         if options.video:
-            frames, filmed_return = _video.film(policy, factory, path, options.video_steps, options.seed)
+            frames, filmed_return = _video.film(policy, factory, film.partial, options.video_steps, options.seed)
     if options.video and not options.json:
         print(f"Wrote {options.video}: {frames:,} frames, return {filmed_return:g}.")
 
@@ -51,25 +52,31 @@ def command(argv: Sequence[str]) -> None:
         played = _evaluate.play(policy, env, options.episodes, run.record["eval_max_steps"], options.seed)
     returns = [episode.episode_return for episode in played.episodes]
     score, steps = _statistics.estimate(returns), policy._progress[0]
-    if played.cut_off:
-        print(f"{played.cut_off} episodes were cut off at the run's eval_max_steps.", file=sys.stderr)
     if options.json:
         interval = None if score.margin is None else [score.mean - score.margin, score.mean + score.margin]
-        print(json.dumps({"actor_steps": steps, "mean": score.mean, "interval_95": interval, "returns": returns}))
-    elif score.margin is None:
-        print(f"The {options.checkpoint} policy, from step {steps:,}: return {score} in one episode.")
+        result = {"actor_steps": steps, "mean": score.mean, "interval_95": interval, "returns": returns}
+        print(json.dumps(result | {"cut_off": played.cut_off}))
     else:
-        print(f"The {options.checkpoint} policy, from step {steps:,}: mean return {score} (95% confidence).")
-        print(f"The {len(returns)} episodes range from {min(returns):g} to {max(returns):g}.")
+        print(f"The {options.checkpoint} policy, from step {steps:,}: {_statistics.describe_returns(returns)}.")
+        if len(returns) > 1:
+            print(f"The returns range from {min(returns):g} to {max(returns):g}.")
+        if played.cut_off:
+            print(_statistics.describe_cut_off(played.cut_off, len(returns)))
+    sys.stdout.flush()
+    if fault := _streams.forgiving(sys.stdout).fault:  # the result is nowhere else
+        raise RunError(f"Cannot write the result: {fault.strerror}.")
 
 
 def _factory(run: SavedRun, options: Options) -> Any:
     if options.environment_factory and options.env_name:
         raise InputError("Give --env_name or --environment_factory, not both.")
     if options.environment_factory:
-        return locate(options.environment_factory, "--environment_factory")
-    if name := options.env_name or run.record["env_name"]:
-        return NamedEnvironment(name)
+        return _user_code.locate(options.environment_factory, "--environment_factory")
+    if options.env_name:
+        return _user_code.environment(options.env_name)
+    if name := run.record["env_name"]:
+        _user_code.check_recorded_env(name, run.folder / _run_folder.CONFIG)
+        return _user_code.environment(name)
     raise InputError(
         "The run made its env in code, and a run folder holds none. "
         "Pass --env_name=NAME or --environment_factory=MODULE:NAME."

@@ -5,16 +5,21 @@ import signal
 import sys
 from collections.abc import Iterator
 
+from rltoolkit import _streams
 from rltoolkit._errors import InputError, RunError
 
 
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
-    """Our own errors end the process with their message alone. Any other keeps its traceback."""
-    try:
-        yield
-    except (InputError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
+    """Our own errors end the process with their message alone. Any other keeps its traceback.
+
+    Output that nobody can read is dropped, and changes no exit code.
+    """
+    with _streams.guard():
+        try:
+            yield
+        except (InputError, RunError) as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2 if isinstance(error, InputError) else 1)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)

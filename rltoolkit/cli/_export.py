@@ -1,9 +1,11 @@
 """`rltoolkit export`."""
 
 import dataclasses
+import pathlib
 from collections.abc import Sequence
 
 from rltoolkit import _extras
+from rltoolkit._errors import InputError
 from rltoolkit._fields import param
 from rltoolkit.cli import _flags
 from rltoolkit.cli._saved import PolicyFlags, SavedRun
@@ -13,7 +15,8 @@ _USAGE = "usage: rltoolkit export RUN [FLAGS]\n\nWrites a run's policy as an ONN
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(PolicyFlags):
-    output: str = param("policy.onnx", "The .onnx file to write.")
+    output: str | None = param(None, "The .onnx file to write. None: a new one, named after the run.")
+    greedy: bool = param(False, "Export even a policy that scored clearly better by sampling its actions.")
 
 
 def command(argv: Sequence[str]) -> None:
@@ -22,12 +25,21 @@ def command(argv: Sequence[str]) -> None:
     _extras.require("onnx", "Export")
     from rltoolkit.tools import _export, _output
 
-    with _output.replacing(options.output, [".onnx"]) as path:
+    if options.output is None:
+        file = _output.new(pathlib.Path(f"{_output.name_after(run.folder)}.onnx"))
+    else:
+        file = _output.named(options.output, [".onnx"])
+    with file as output:
         agent = run.agent()
+        if not options.greedy and _export.does_better_sampling(agent, run.policy(agent)):
+            raise InputError(
+                "This policy scored clearly better when it sampled its actions, and an exported file always takes the "
+                "likeliest one. Deploy it with rltoolkit.load_policy, or pass --greedy to export it anyway."
+            )
         policy = run.policy(_export.greedy(agent))
         about = {key: run.record[key] for key in ("agent_name", "env_name")} | {"actor_steps": policy._progress[0]}
-        exported = _export.export(policy, path, about)
-    print(f"Wrote {options.output}. In onnxruntime, {exported.same} of {exported.checked} actions were the policy's.")
+        exported = _export.export(policy, output.partial, about)
+    print(f"Wrote {output.path}. In onnxruntime, {exported.same} of {exported.checked} actions were the policy's.")
     width = max(map(len, [*exported.inputs, *exported.outputs]))
     for role, signature in (("input", exported.inputs), ("output", exported.outputs)):
         for name, form in signature.items():

@@ -94,6 +94,10 @@ def as_text(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    return [f"--{flag}={as_text(value)}" for flag, value in values.items()]
+
+
 def describe(known: Known, defaults: Mapping[str, Any]) -> str:
     """Each flag with its default and meaning."""
     width, entries = min(shutil.get_terminal_size().columns, 110), []

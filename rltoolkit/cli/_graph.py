@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from rltoolkit import _extras
 from rltoolkit._fields import Checked, param
-from rltoolkit.cli import _flags, _train
+from rltoolkit.cli import _flags, _request, _train
 
 _USAGE = """usage: rltoolkit graph NAME [FLAGS]
 
-Shows the nodes that `rltoolkit train` would run with these flags. It launches nothing, and touches no run folder."""
+Shows the nodes that `rltoolkit train` would run with these flags. It launches nothing, and changes no run folder."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,13 +20,12 @@ class Options(Checked):
 def command(argv: Sequence[str]) -> None:
     own = _flags.flags_of(Options)
     agent_name, rest = _train.split_agent(argv, _USAGE, own)
-    given = _train.read_given(agent_name, rest, _USAGE, own)
-    output, flags = given.pop("output", None), _train.make_flags(agent_name, given)
-    _train.warn_of_idle_flags(given)
+    request = _request.read(agent_name, rest, _USAGE, own)
+    output, flags = request.chosen.get("output"), _train.make_flags(request.without("output").resuming())
     from rltoolkit.experiments import _graph, _plan, _preflight, _run
     from rltoolkit.tools import _diagram, _output
 
-    config, launch = _train.make_config(agent_name, flags), flags._launch
+    config, launch = _train.make_config(flags), flags._launch
     if launch.run_distributed:
         launcher = _run.choose_launcher(launch.launcher, launch.ray_address, launch.lp_launch_type or "local_mp")
         # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
@@ -36,7 +35,8 @@ def command(argv: Sequence[str]) -> None:
     graph, title = _graph.make_graph(config, plan), plan.title.removesuffix(f" in {plan.workdir}")
     if output is None:
         return print(_diagram.as_text(graph, title))
-    with _output.replacing(output, [*_output.PICTURES, ".dot"]) as path:
+    with _output.named(output, [*_output.PICTURES, ".dot"]) as file:
+        path = file.partial
         if path.suffix == ".dot":
             path.write_text(_diagram.as_dot(graph, title) + "\n", "utf-8")
         else:

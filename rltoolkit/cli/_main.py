@@ -1,7 +1,6 @@
 """Dispatches the subcommands of `rltoolkit`."""
 
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 
@@ -33,16 +32,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         elif name == "--version":
             print(rltoolkit.__version__)
         elif name in _COMMANDS:
-            _search_current_folder()
             importlib.import_module(f"{__package__}.{_COMMANDS[name][0]}").command(arguments)
         else:
             raise InputError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")
-
-
-def _search_current_folder() -> None:
-    """Lets `module:Id` find a module here, unless this is a run folder: libraries import plugins from the path."""
-    here = os.getcwd()
-    if os.path.isfile("config.json") and os.path.isdir("checkpoints"):
-        sys.path[:] = [entry for entry in sys.path if entry not in ("", here)]  # where `python -m` has put it
-    elif here not in sys.path:
-        sys.path.append(here)

@@ -1,6 +1,7 @@
 """`rltoolkit plot`."""
 
 import dataclasses
+import pathlib
 from collections.abc import Sequence
 from typing import Literal
 
@@ -16,7 +17,9 @@ Draws runs, grouped over their seeds. A RUN may be a folder of runs, such as a s
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options(Checked):
-    output: str = param("plot.png", "The .png, .svg or .pdf file to write.")
+    output: str | None = param(
+        None, "The .png, .svg or .pdf file to write. None: a new .png, named after the first RUN."
+    )
     show: tuple[str, ...] = param(
         ("return",), "The panels: return, evaluation, throughput, lag, population, or any key of metrics.jsonl."
     )
@@ -35,6 +38,11 @@ def command(argv: Sequence[str]) -> None:
     from rltoolkit.tools import _output, _plot, _runs
 
     runs = _runs.find(operands)
-    with _output.replacing(options.output, _output.PICTURES) as path:
-        _plot.plot(runs, path, options.show, options.x, options.band, options.points)
-    print(f"Wrote {options.output}, from {len(runs)} run{'s' * (len(runs) > 1)}.")
+    if options.output is None:
+        others = f"_and_{len(operands) - 1}_more" if len(operands) > 1 else ""
+        file = _output.new(pathlib.Path(f"{_output.name_after(pathlib.Path(operands[0]))}{others}.png"))
+    else:
+        file = _output.named(options.output, _output.PICTURES)
+    with file as output:
+        _plot.plot(runs, output.partial, options.show, options.x, options.band, options.points)
+    print(f"Wrote {output.path}, from {len(runs)} run{'s' * (len(runs) > 1)}.")

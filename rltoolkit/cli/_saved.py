@@ -1,13 +1,13 @@
 """The flags that choose a saved policy, which `evaluate` and `export` share."""
 
 import dataclasses
-import importlib
 import pathlib
 from typing import TYPE_CHECKING, Any, Literal
 
-from rltoolkit._errors import InputError, suggest
+from rltoolkit._errors import InputError
 from rltoolkit._fields import Checked, described_fields, param
 from rltoolkit.agents import _registry
+from rltoolkit.cli._user_code import locate
 from rltoolkit.experiments import _run_folder
 
 if TYPE_CHECKING:
@@ -63,20 +63,3 @@ class SavedRun:
         return load_policy(
             self.folder, checkpoint=flags.checkpoint, member=flags.member, agent=agent, network_factory=factory
         )
-
-
-def locate(reference: str, flag: str) -> Any:
-    """What `module:name` names."""
-    module_name, _, name = reference.partition(":")
-    if not (name.isidentifier() and all(part.isidentifier() for part in module_name.split("."))):
-        raise InputError(f"{flag} must have the form module:name, as in my_project.envs:make, but it is {reference!r}.")
-    try:
-        module = importlib.import_module(module_name)
-    except ModuleNotFoundError as error:
-        raise InputError(f"{flag} needs the module {error.name!r}, which cannot be imported from here.") from None
-    if not hasattr(module, name):
-        public = [each for each in vars(module) if not each.startswith("_")]
-        raise InputError(f"{flag}: the module {module_name} has no {name!r}. {suggest(name, public)}")
-    if not (callable(found := getattr(module, name)) or dataclasses.is_dataclass(found)):
-        raise InputError(f"{flag} must name a function or a class, but {reference} is {found!r:.80}.")
-    return found

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from rltoolkit._errors import InputError
-from rltoolkit.cli import _flags, _train
+from rltoolkit.cli import _flags, _request, _train
 from rltoolkit.launch import _ray_session
 from rltoolkit.tools import _sbatch
 
@@ -35,15 +35,16 @@ def command(argv: Sequence[str]) -> None:
     training, folder = _script(words) if words[0].endswith(".py") else _agent(words)
 
     job = _sbatch.submit_cluster(training, folder, options, dry_run=words != rest)
-    if job is None:
-        return print(f"Wrote {folder / 'job.sbatch'}. Submit it with sbatch.")
-    return print(f"Submitted job {job}. Its output goes to {folder / f'slurm-{job}.log'}.")
+    if job.id is None:
+        return print(f"Wrote {job.script}. Submit it with sbatch.")
+    return print(f"Submitted job {job.id}. Its output goes to {folder / f'slurm-{job.id}.log'}.")
 
 
 def _agent(words: list[str]) -> tuple[list[str], pathlib.Path]:
     """Bad flags are refused now, rather than after hours in the queue."""
     name, flags = words[0], ["--run_distributed", "--ray_address=auto", *words[1:]]
-    parsed = _train.parse_flags(name, flags)
+    parsed = _train.make_flags(_request.read(name, flags, _USAGE).resuming())
+    _train.make_config(parsed)
     launch = parsed._launch
     if not launch.run_distributed or launch.ray_address != "auto" or launch.launcher not in (None, "ray"):
         raise InputError("The job always trains on a Ray cluster of its own. Leave out --ray_address and --launcher.")

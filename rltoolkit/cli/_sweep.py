@@ -6,22 +6,23 @@ import math
 import pathlib
 import re
 import shlex
-import sys
 import typing
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from rltoolkit._errors import InputError, RunError, suggest
-from rltoolkit._fields import Checked, param, parse, type_of
-from rltoolkit.agents import _registry
-from rltoolkit.cli import _flags, _train
+from rltoolkit._fields import Checked, param, parse, split_list, type_of
+from rltoolkit.cli import _flags, _request, _train
+from rltoolkit.cli._config_file import Recorded
+from rltoolkit.cli._request import Request
 from rltoolkit.launch._machine import usable_cores
-from rltoolkit.tools import _jobs, _runs, _sbatch, _search, _sweep
+from rltoolkit.tools import _jobs, _output, _runs, _sbatch, _search, _sweep
 from rltoolkit.tools._sweep import Trial
 
 _USAGE = """usage: rltoolkit sweep NAME --vary.FLAG=VALUES... [FLAGS]
 
-Trains once for each point of a search and each seed, and ranks the points. The same command resumes.
+Trains once for each point of a search and each seed, and ranks the points. The same command resumes,
+and flags left out keep the values of its runs.
 
   --vary.agent.n_step=1,3,5                  these values
   --vary.agent.hidden_sizes=64,64            one value of a flag that takes a list; repeat it for each
@@ -30,6 +31,8 @@ Trains once for each point of a search and each seed, and ranks the points. The 
   --sbatch.time=2:00:00                      with --slurm, any long option of sbatch"""
 _NOT_VARIED = {"seed": "Use --seeds.", **dict.fromkeys(("workdir", "config", "overwrite"), "Give it one value.")}
 _MOST_TRIALS = 10_000
+
+Point = dict[str, Any]  # a value for each varied flag
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -50,17 +53,21 @@ def command(argv: Sequence[str]) -> None:
     agent_name, rest = _train.split_agent(argv, _USAGE, own)
     sbatch, rest = _flags.split_sbatch(rest)
     varied = [word for word in rest if word.startswith("--vary")]
-    given = _train.read_given(agent_name, [word for word in rest if word not in varied], _USAGE, own)
+    request = _request.read(agent_name, [word for word in rest if word not in varied], _USAGE, own)
+    given = request.given()
     if "seed" in given:
         given.setdefault("seeds", (given["seed"],))
-    options = Options(**{name: given.pop(name) for name in own if name in given})
+    options = Options(**{name: given[name] for name in own if name in given})
+    request = request.without(*own)
     if sbatch and not options.slurm:
         raise InputError(f"--sbatch.{sbatch[0][2:]} is for a sweep on Slurm. Add --slurm, or leave it out.")
-    space = _read_space(varied, agent_name)
-    folder = pathlib.Path(given.pop("workdir", None) or _default_folder(agent_name, given)).expanduser()
+    points = _points(_read_space(varied, agent_name), options)
+    folder = pathlib.Path(given.get("workdir") or _request.default_folder(f"sweep_{agent_name}_{request.task()}"))
+    folder = folder.expanduser()
+    earlier = {} if given.get("overwrite") else _earlier_runs(agent_name, points, folder)
     trials = [
-        _trial(agent_name, given, point, seed, folder)
-        for point in _points(space, options)
+        _trial(dataclasses.replace(request, resumed=earlier.get(_task_of(point))), point, seed, folder)
+        for point in points
         for seed in dict.fromkeys(options.seeds)
     ]
     if not given.get("overwrite"):
@@ -86,23 +93,40 @@ def command(argv: Sequence[str]) -> None:
 
 
 def _show_ranking(trials: Sequence[Trial], options: Options, folder: pathlib.Path) -> None:
-    rows = _sweep.rank(trials, options.rank_by)
-    if rows[0].score:
-        print(f"\n{_sweep.as_table(rows, options.rank_by)}")
-        if any(row.scored > 1 for row in rows):
-            print("± is the 95% confidence interval over seeds.")
-        if not options.dry_run:
-            _sweep.write_csv(rows, options.rank_by, folder / "results.csv")
-    elif any(trial.summary() for trial in trials):
-        print(f"No run has a value of {options.rank_by}. Choose another with --rank_by.")
+    rankings = _sweep.rank(trials, options.rank_by)
+    rows = [row for ranking in rankings for row in ranking]
+    if not any(row.score for row in rows):
+        if any(trial.summary() for trial in trials):
+            print(f"No run has a value of {options.rank_by}. Choose another with --rank_by.")
+        return
+    for ranking in rankings:
+        print(f"\n{_sweep.as_table(ranking, options.rank_by)}")
+    if any(row.scored > 1 for row in rows):
+        print("± is the 95% confidence interval of the mean over seeds.")
+    if any(row.flaw == _sweep.CHANGED for row in rows):
+        print("A run that was extended or changed is unlike a fresh one. To rank it, train it anew with --overwrite.")
+    if not options.dry_run:
+        subjects = [options.rank_by, *[str(trial.folder.relative_to(folder)) for trial in trials]]
+        print(f"Wrote {_output.renew(folder / 'results.csv', _sweep.as_csv(rows, options.rank_by), subjects)}.")
 
 
-def _default_folder(agent_name: str, given: dict[str, Any]) -> str:
-    return "runs/" + re.sub(r"[^\w.-]", "_", f"sweep_{agent_name}_{_train.make_flags(agent_name, given).env_name}")
+def _earlier_runs(agent_name: str, points: Sequence[Point], sweep: pathlib.Path) -> dict[Any, Recorded]:
+    """A run of this search for each task. Flags left out keep its values, in new runs too, so that all are alike."""
+    earlier = {}
+    for point in points:
+        for folder in sorted(_folder_of(point, sweep).glob("seed_*")):
+            if _task_of(point) not in earlier and (run := _request.recorded_in(folder, agent_name)):
+                earlier[_task_of(point)] = run
+    return earlier
+
+
+def _task_of(point: Point) -> tuple[Any, ...]:
+    """The varied flags that choose a preset."""
+    return point.get("env_name"), point.get("run_distributed")
 
 
 def _read_space(words: Sequence[str], agent_name: str) -> _search.Space:
-    known, space = _train.known_flags(_registry.agent_class(agent_name)), dict[str, Any]()
+    known, space = _request.flags_of_agent(agent_name), dict[str, Any]()
     for word in words:
         if not (match := re.fullmatch(r"--vary\.([\w.-]+)=(.*)", word)):
             raise InputError(f"Expected --vary.FLAG=VALUES, as in --vary.agent.n_step=1,3,5, but got {word!r}.")
@@ -121,7 +145,7 @@ def _read_values(cls: Any, name: str, text: str, label: str) -> list[Any] | _sea
     if typing.get_origin(kind) is tuple:
         return [parse(cls, name, text, label)]
     if kind not in (int, float) or ".." not in text:
-        return [parse(cls, name, part, label) for part in text.split(",")]
+        return [parse(cls, name, part, label) for part in split_list(text, label)]
     log = text.startswith("log:")
     low, high = (parse(cls, name, end, label) for end in text.removeprefix("log:").split("..", 1))
     if None in (low, high) or low >= high or (log and low <= 0):
@@ -129,7 +153,7 @@ def _read_values(cls: Any, name: str, text: str, label: str) -> list[Any] | _sea
     return _search.Range(low, high, log)
 
 
-def _points(space: _search.Space, options: Options) -> list[dict[str, Any]]:
+def _points(space: _search.Space, options: Options) -> list[Point]:
     if not options.seeds:
         raise InputError("--seeds needs at least one seed, as in --seeds=0,1,2.")
     if options.trials:
@@ -141,35 +165,33 @@ def _points(space: _search.Space, options: Options) -> list[dict[str, Any]]:
     return _search.grid(space)
 
 
-def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: int, sweep: pathlib.Path) -> Trial:
-    """Its folder is named after its values, so that a search can grow without moving any."""
-    shown = {flag: _flags.as_text(value) for flag, value in point.items()}
-    plain = ",".join(f"{flag.removeprefix('agent.')}={text}" for flag, text in sorted(shown.items())) or "defaults"
+def _folder_of(point: Point, sweep: pathlib.Path) -> pathlib.Path:
+    """It is named after its values, so that a search can grow without moving any."""
+    values = [f"{flag.removeprefix('agent.')}={_flags.as_text(point[flag])}" for flag in sorted(point)]
+    plain = ",".join(values) or "defaults"
     name = re.sub(r"[^\w.,=+-]", "_", plain)[:150]
     if name != plain:
         name += f"_{hashlib.sha256(plain.encode()).hexdigest()[:8]}"
-    folder = sweep / name / f"seed_{seed}"
-    values = given | point | {"seed": seed, "workdir": str(folder)}
-    if idle := [flag for flag in _train.idle_flags(values) if flag in point and "run_distributed" not in point]:
-        raise InputError(f"Varying {idle[0]} has no effect without --run_distributed. Add that flag.")
-    flags = _train.make_flags(agent_name, values)
-    config: Any = _train.make_config(agent_name, flags)
-    settings = _runs.essentials(dataclasses.asdict(config._settings()))
-    settings |= {"eval_episodes": config.eval_episodes, "eval_max_steps": config.eval_max_steps}
-    launch = flags._launch
-    words = [f"--{flag}={_flags.as_text(value)}" for flag, value in values.items() if flag != "overwrite"]
+    return sweep / name
+
+
+def _trial(request: Request, point: Point, seed: int, sweep: pathlib.Path) -> Trial:
+    folder = _folder_of(point, sweep) / f"seed_{seed}"
+    request = request.choosing(point | {"seed": seed, "workdir": str(folder)})
+    idle = _request.idle_flags(request.chosen, request.values())
+    request = request.without(*[flag for flag, other in idle.items() if other in point])  # other points use them
+    flags = _train.make_flags(request)
+    config, launch = _train.make_config(flags), flags._launch
+    settings = _runs.essentials(dataclasses.asdict(config._settings())) | {"eval_episodes": config.eval_episodes}
+    words = _flags.as_words(request.without("overwrite").chosen) + (["--overwrite"] if launch.overwrite else [])
+    if request.copied:
+        words.append(f"--config={request.copied.path}")
+    elif request.resumed and not _request.recorded_in(folder, request.agent_name):
+        words.append(f"--config={request.resumed.path}")
     return Trial(
-        point=shown,
+        point={flag: _flags.as_text(value) for flag, value in point.items()},
         folder=folder,
-        command=[
-            sys.executable,
-            "-m",
-            "rltoolkit",
-            "train",
-            agent_name,
-            *words,
-            *["--overwrite"] * launch.overwrite,
-        ],
+        arguments=["train", request.agent_name, *words],
         num_steps=config.max_num_actor_steps,
         agent=config.agent,
         settings={"env_name": flags.env_name, **settings},
@@ -179,10 +201,10 @@ def _trial(agent_name: str, given: dict[str, Any], point: dict[str, Any], seed: 
 
 def _submit(trials: Sequence[Trial], folder: pathlib.Path, sbatch: Sequence[str], dry_run: bool) -> None:
     job = _sbatch.submit_array([trial.command for trial in trials], folder, sbatch, dry_run)
-    if job:
-        print(f"Submitted {len(trials)} runs as job {job}. For the table so far, add --dry_run.")
+    if job.id:
+        print(f"Submitted {len(trials)} runs as job {job.id}. For the table so far, add --dry_run.")
     else:
-        print(f"Wrote the job for {len(trials)} runs in {folder}, and submitted nothing.")
+        print(f"Wrote the job for {len(trials)} runs as {job.script}, and submitted nothing.")
 
 
 def _run(trials: Sequence[Trial], at_once: int) -> list[Trial]:
@@ -194,5 +216,5 @@ def _run(trials: Sequence[Trial], at_once: int) -> list[Trial]:
         outcome = "finished" if code == 0 else "failed" if code in (1, 2) else "stopped"
         print(f"[{len(codes)}/{len(trials)}] {outcome} {trials[index].folder}", flush=True)
 
-    _jobs.run([_jobs.Job(trial.command, trial.log) for trial in trials], at_once, report)
+    _jobs.run([_jobs.Job(trial.arguments, trial.log) for trial in trials], at_once, report)
     return [trials[index] for index, code in codes.items() if code]

@@ -1,45 +1,22 @@
 """`rltoolkit train`, and its parts for the baseline scripts."""
 
 import dataclasses
-import re
+import os
+import pathlib
 import sys
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from rltoolkit import experiments
 from rltoolkit._errors import InputError
-from rltoolkit._fields import Checked, param
 from rltoolkit.agents import _registry
-from rltoolkit.cli import _config_file, _flags, _outline
+from rltoolkit.cli import _config_file, _flags, _request, _user_code
 from rltoolkit.cli._exit import exit_codes
 from rltoolkit.cli._flags import Known
+from rltoolkit.cli._request import Launch, Request
+from rltoolkit.cli._request import known_flags as known_flags
 from rltoolkit.environments import NamedEnvironment
-from rltoolkit.experiments._config import Settings
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class _Launch(Checked):
-    """The flags that are not part of a config."""
-
-    config: str | None = param(None, "A TOML file of these flags, or a run's config.json. Flags override it.")
-    env_name: str = param(
-        "", "A Gymnasium id, module:Id, an Atari game such as Pong, or a suite's task such as doom_basic."
-    )
-    workdir: str | None = param(None, "The run folder; the same command resumes it. None: runs/AGENT_ENV_SEED.")
-    overwrite: bool = param(False, "Remove the run in the run folder and start again.")
-    quiet: bool = param(False, "Show no progress.")
-    run_distributed: bool = param(False, "Run a graph of nodes rather than one process.")
-    num_actors: int | None = param(None, "Actor nodes, when distributed. None: 2.", low=1)
-    launcher: Literal["launchpad", "processes", "ray"] | None = param(
-        None, "What starts the nodes. None: Launchpad where it is installed, else plain processes."
-    )
-    ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. It chooses --launcher=ray.")
-    lp_launch_type: Literal["local_mp", "local_mt"] | None = param(
-        None, "A process or a thread for each node. None: local_mp."
-    )
-
-
-_DISTRIBUTED_ONLY = ("num_actors", "launcher", "ray_address", "lp_launch_type")
+from rltoolkit.experiments._config import ExperimentConfig, Settings
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,33 +32,33 @@ class Flags:
     env_name: str
     hyperparameters: dict[str, Any]
     settings: dict[str, Any]
-    _launch: _Launch
+    _launch: Launch
+    _request: Request
 
 
 def parse_flags(agent_name: str, argv: Sequence[str] | None = None) -> Flags:
     """Reads the flags of a built-in agent, by default from this process's command line. Exits on bad ones."""
     with exit_codes():
-        given = read_given(
-            agent_name, sys.argv[1:] if argv is None else argv, f"usage: rltoolkit train {agent_name} [FLAGS]"
-        )
-        warn_of_idle_flags(given)
-        return make_flags(agent_name, given)
+        usage = f"usage: rltoolkit train {agent_name} [FLAGS]"
+        return make_flags(_request.read(agent_name, sys.argv[1:] if argv is None else argv, usage))
 
 
-def train(config: experiments.ExperimentConfig, flags: Flags) -> experiments.Result:
-    """Runs a config in the topology that the flags ask for. Exits with the right code unless it finishes."""
-    launch = flags._launch
+def train(config: ExperimentConfig, flags: Flags) -> experiments.Result:
+    """Runs a config in the topology that the flags ask for. Exits with the right code unless it finishes.
+
+    Where the config holds a default or a preset's value that no flag asked for, a resumed run keeps its own value.
+    If the config has an env of its own, the preset and the default run folder are those of that env.
+    """
     with exit_codes():
-        if not launch.run_distributed:
-            return experiments.run_experiment(config, overwrite=launch.overwrite, quiet=launch.quiet)
-        chosen = {name: getattr(launch, name) for name in _DISTRIBUTED_ONLY if getattr(launch, name) is not None}
-        return experiments.run_distributed(config, overwrite=launch.overwrite, quiet=launch.quiet, **chosen)
+        request = _with_choices_of_script(flags._request, config).resuming()
+        final = make_flags(request)
+        return _run(_revised(config, flags._request, final), final)
 
 
 def command(argv: Sequence[str]) -> None:
     agent_name, rest = split_agent(argv, "usage: rltoolkit train NAME [FLAGS]")
-    flags = parse_flags(agent_name, rest)
-    train(make_config(agent_name, flags), flags)
+    flags = make_flags(_request.read(agent_name, rest, f"usage: rltoolkit train {agent_name} [FLAGS]").resuming())
+    _run(make_config(flags), flags)
 
 
 def split_agent(argv: Sequence[str], usage: str, own: Known | None = None) -> tuple[str, Sequence[str]]:
@@ -96,64 +73,104 @@ def split_agent(argv: Sequence[str], usage: str, own: Known | None = None) -> tu
     raise InputError(f"Name an agent.\n{usage.splitlines()[0]}\n\n{agents}")
 
 
-def known_flags(agent_class: Any) -> Known:
-    settings = _flags.flags_of(Settings)
-    run = {**_flags.flags_of(_Launch), "num_steps": settings.pop("max_num_actor_steps"), **settings}
-    return run | _flags.flags_of(agent_class, "agent.")
-
-
-def read_given(agent_name: str, argv: Sequence[str], usage: str, own: Known | None = None) -> dict[str, Any]:
-    """The flags over the values of --config. `own` are the flags that a command takes besides those of training."""
-    wants_help = _flags.asks_for_help(argv)
-    training = known_flags(_outline.agent_fields(agent_name) if wants_help else _registry.agent_class(agent_name))
-    known = {**(own or {}), **training}
-    given = _flags.read([word for word in argv if word not in _flags.HELP], known)
-    for flag in ("workdir", "config"):
-        if given.get(flag) == "":  # as from an unset variable; the default folder may hold another run
-            raise InputError(f"--{flag} is empty. Give it a path, or leave it out.")
-    if path := given.pop("config", None):
-        given = _config_file.read(path, agent_name, training, given)
-    if wants_help:
-        values = _with_presets(agent_name, given)
-        _flags.show_help(usage, f"Defaults are those for {values['env_name']}.", _flags.describe(known, values))
-    return given
-
-
-def warn_of_idle_flags(given: dict[str, Any]) -> None:
-    for flag in idle_flags(given):
-        print(f"--{flag} has no effect without --run_distributed.", file=sys.stderr)
-
-
-def idle_flags(given: dict[str, Any]) -> list[str]:
-    """Those that were given, but that one process has no use for."""
-    flags = () if given.get("run_distributed") else (*_DISTRIBUTED_ONLY, "replay_shards", "num_learners")
-    idle = [flag for flag in flags if given.get(flag) not in (None, 1)]
-    return idle + ["inference_node"] * bool(flags and given.get("inference_node"))
-
-
-def make_flags(agent_name: str, given: dict[str, Any]) -> Flags:
-    """Adds the presets, and checks the whole."""
-    agent_class = _registry.agent_class(agent_name)
-    known, values = known_flags(agent_class), _with_presets(agent_name, given)
+def make_flags(request: Request) -> Flags:
+    """Sorts the values by what they configure, and checks them."""
+    request.check()
+    agent_class = _registry.agent_class(request.agent_name)
+    known, values = known_flags(agent_class), request.values()
+    idle = _request.idle_flags(request.chosen, values)  # a script may yet supply a setting, but not the topology
+    _refuse_idle({flag: other for flag, other in idle.items() if other == "run_distributed"})
 
     def fields_of(cls: Any) -> dict[str, Any]:
         return {known[flag][1]: value for flag, value in values.items() if known[flag][0] is cls}
 
-    launch, hyperparameters, settings = _Launch(**fields_of(_Launch)), fields_of(agent_class), fields_of(Settings)
+    launch, hyperparameters, settings = Launch(**fields_of(Launch)), fields_of(agent_class), fields_of(Settings)
     agent_class(**hyperparameters)  # reports a bad value here, without a traceback
-    name = re.sub(r"[^\w.-]", "_", f"{agent_name}_{launch.env_name}_{Settings(**settings).seed}")
-    return Flags(launch.env_name, hyperparameters, {**settings, "workdir": launch.workdir or f"runs/{name}"}, launch)
+    return Flags(launch.env_name, hyperparameters, {**settings, "workdir": request.workdir()}, launch, request)
 
 
-def make_config(agent_name: str, flags: Flags) -> experiments.ExperimentConfig:
-    agent = _registry.agent_class(agent_name)(**flags.hyperparameters)
-    return experiments.ExperimentConfig(
-        agent=agent, environment_factory=NamedEnvironment(flags.env_name), **flags.settings
-    )
+def make_config(flags: Flags) -> ExperimentConfig:
+    """The config of a command that has no script around it."""
+    agent = _registry.agent_class(flags._request.agent_name)(**flags.hyperparameters)
+    config = ExperimentConfig(agent=agent, environment_factory=_user_code.environment(flags.env_name), **flags.settings)
+    _check_config(config, flags._request)
+    return config
 
 
-def _with_presets(agent_name: str, given: dict[str, Any]) -> dict[str, Any]:
-    env_name = given.get("env_name", _registry.preset(agent_name, [])["env_name"])
-    tables = [NamedEnvironment(env_name).suite, env_name]
-    preset = _registry.preset(agent_name, tables, distributed=given.get("run_distributed", False))
-    return {f"agent.{name}": value for name, value in preset.pop("agent").items()} | preset | given
+def describe_preset(request: Request) -> str:
+    tables, task = request.preset_tables(), request.task()
+    if tables:
+        return f"Preset: {request.agent_name} for {' and '.join(tables)}."
+    return f"Preset: none for {task or 'an env that the script makes'}, so {request.agent_name} has its defaults."
+
+
+def _run(config: ExperimentConfig, flags: Flags) -> experiments.Result:
+    launch, request = flags._launch, flags._request
+    if not launch.quiet and request.runs():
+        print(f"Preset: none. Flags left out have the values in {request.runs()[-1].path}.")
+    elif not launch.quiet:
+        print(describe_preset(request))
+    if not launch.run_distributed:
+        return experiments.run_experiment(config, overwrite=launch.overwrite, quiet=launch.quiet)
+    options = {name: getattr(launch, name) for name in _request.GRAPH_OPTIONS if getattr(launch, name) is not None}
+    return experiments.run_distributed(config, overwrite=launch.overwrite, quiet=launch.quiet, **options)
+
+
+def _check_config(config: ExperimentConfig, request: Request) -> None:
+    """Refuses a config that lacks the code of a run that it takes values from, or in which a flag has no effect."""
+    named_env = isinstance(config.environment_factory, NamedEnvironment)
+    for run in request.runs():
+        if named_env and "env_name" not in {**run.values, **request.chosen}:
+            raise InputError(
+                f"The run of {run.path} made its env in code, which the file does not hold. "
+                "Pass --env_name, or run the script that made it."
+            )
+        if run.custom_networks and config.network_factory is None:
+            raise InputError(
+                f"The run of {run.path} had networks of its own, which the file does not hold. "
+                "Run a script that gives ExperimentConfig the same network_factory."
+            )
+    _refuse_idle(_request.idle_flags(request.chosen, request.values() | dataclasses.asdict(config._settings())))
+
+
+def _refuse_idle(idle: Mapping[str, str]) -> None:
+    for flag, other in idle.items():
+        raise InputError(f"--{flag} has no effect without --{other}. Add that flag, or leave this one out.")
+
+
+def _with_choices_of_script(request: Request, config: ExperimentConfig) -> Request:
+    """`parse_flags` could not yet know which env and which run folder the script would use."""
+    if not isinstance(config, ExperimentConfig):
+        raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
+    if config.workdir is None:  # the run gets a new folder, so there is nothing to resume
+        request = request.choosing({"workdir": os.devnull})
+    elif str(config.workdir) != request.workdir():
+        request = request.choosing({"workdir": str(config.workdir)})
+    factory = config.environment_factory
+    if not isinstance(factory, NamedEnvironment):
+        return dataclasses.replace(request, script=pathlib.Path(sys.argv[0]).stem.strip("-") or "script")
+    if factory.name != request.task() and "env_name" not in request.chosen:
+        return request.choosing({"env_name": factory.name})
+    return request
+
+
+def _revised(config: ExperimentConfig, first: Request, final: Flags) -> ExperimentConfig:
+    """The config with the final values in place of the first ones. Any that the script has changed stay as they are."""
+    known, old, new = _request.flags_of_agent(first.agent_name), first.values(), final._request.values()
+
+    def changes_to(part: Any) -> dict[str, Any]:
+        changes = {}
+        for flag, (cls, name) in known.items():
+            if isinstance(part, cls) and getattr(part, name) == old.get(flag, default := getattr(type(part), name)):
+                changes[name] = new.get(flag, default)
+        return changes
+
+    agent: Any = config.agent
+    changes = changes_to(config) | {"agent": dataclasses.replace(agent, **changes_to(agent))}
+    if str(config.workdir) == first.workdir():
+        changes["workdir"] = final.settings["workdir"]
+    if config.environment_factory == NamedEnvironment(old["env_name"]):
+        changes["environment_factory"] = _user_code.environment(final.env_name)
+    config = dataclasses.replace(config, **changes)
+    _check_config(config, final._request)
+    return config

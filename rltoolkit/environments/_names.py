@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib
+import re
 from typing import Any
 
 import gymnasium
@@ -59,12 +60,28 @@ class NamedEnvironment:
         return next((prefix for prefix in _BY_PREFIX if self.name.startswith(prefix)), None)
 
 
+def preset_keys(name: str) -> list[str]:
+    """The suite and the usual name of a task, however it is spelled. It imports no module that the name holds."""
+    module, _, task = name.removeprefix("envpool/").rpartition(":")
+    game = re.fullmatch(r"(?:ALE/)?([A-Za-z\d]+?)(?:NoFrameskip|Deterministic)?-v\d", task)
+    if game and module in ("", "ale_py") and _gymnasium_suite(task) == "gymnasium" and _atari.is_game(game[1]):
+        return ["atari", game[1]]
+    if module and _gymnasium_suite(task) == "gymnasium" and not task.startswith("MinAtar/"):
+        return [name]  # the user's own env, even if it is called Pong
+    suite = NamedEnvironment(task).suite
+    return [suite, task.partition("+")[0] if suite == "atari" else _with_version(task)]
+
+
+def _with_version(name: str) -> str:
+    """Gymnasium takes an id without a version for its latest one."""
+    version = registration.find_highest_version(None, name)
+    return name if version is None or name in gymnasium.registry else f"{name}-v{version}"
+
+
 def _gymnasium_suite(name: str) -> str:
     if name == _NO_VELOCITY:
         return "classic_control"
-    spec = gymnasium.registry.get(name) or gymnasium.registry.get(
-        f"{name}-v{registration.find_highest_version(None, name)}"
-    )
+    spec = gymnasium.registry.get(_with_version(name))
     source = str(spec and spec.entry_point)
     return next((suite for suite in _GYMNASIUM_SUITES if source.startswith(f"gymnasium.envs.{suite}")), "gymnasium")
 

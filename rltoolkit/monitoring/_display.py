@@ -1,13 +1,14 @@
 """Shows progress: live on a terminal, and as plain lines elsewhere."""
 
 import collections
-import contextlib
 import datetime
-import os
 import sys
 import time
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TextIO
+
+from rltoolkit import _streams
+from rltoolkit.monitoring._statistics import describe_cut_off, describe_returns, significant
 
 _LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
 
@@ -50,10 +51,14 @@ class Display:
         self._period = -1  # the last one printed
         self._live: Any = None
         self._print(title)
-        if not quiet and sys.stdout.isatty():
+        if not quiet and (output := _streams.forgiving(sys.stdout)).isatty():
+            from rich.console import Console
             from rich.live import Live
 
-            self._live = Live(auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False)
+            console = Console(file=output)
+            self._live = Live(
+                console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
             self._live.start()
             self._live.console.show_cursor(True)
 
@@ -69,8 +74,7 @@ class Display:
         self._notices = progress.notices
         figures = self._figures(progress, now)
         if self._live:
-            with contextlib.suppress(OSError):
-                self._live.update(_panel(progress, figures), refresh=True)
+            self._live.update(_panel(progress, figures), refresh=True)
             return
         self._print_rulings(progress.rulings)
         if now - self._printed_at >= _LINE_SECONDS:
@@ -92,24 +96,29 @@ class Display:
             self._print(f"  {role} time: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
         if summary["bottleneck"]:
             self._print(f"  bottleneck: {summary['bottleneck']}")
-        if summary["eval_return_mean"] is not None:
-            mean, spread = summary["eval_return_mean"], summary["eval_return_std"]
-            whose = f" (member {summary['best_member']})" * (summary["population"] > 1)
-            self._print(
-                f"Final policy{whose}: return {mean:.1f} ± {spread:.1f} over {summary['eval_episodes']} episodes."
-            )
+        if summary["eval_returns"]:
+            self._print_evaluation(summary)
         if summary["status"] == "interrupted":
             self._print("To resume, run the same command, without --overwrite.")
 
     def close(self) -> None:
         if self._live:
-            with contextlib.suppress(OSError):
-                self._live.stop()
+            self._live.stop()
             self._live = None
 
     def _print(self, text: str) -> None:
         if not self._quiet:
             _write(sys.stdout, text)
+
+    def _print_evaluation(self, summary: Mapping[str, Any]) -> None:
+        returns = summary["eval_returns"]
+        whose = f" (member {summary['best_member']})" if summary["population"] > 1 else ""
+        self._print(f"Final policy{whose}: {describe_returns(returns)}.")
+        if mode := summary.get("eval_mode"):
+            greedy, sampled = (significant(summary[f"eval_{each}_return_mean"]) for each in ("greedy", "sampled"))
+            self._print(f"  Mean return {greedy} when greedy, and {sampled} when sampled. The policy is {mode}.")
+        if cut_off := summary.get("eval_cut_off"):
+            self._print(f"  {describe_cut_off(cut_off, len(returns))}")
 
     def _print_rulings(self, rulings: tuple[Ruling, ...]) -> None:
         for ruling in rulings:
@@ -129,24 +138,19 @@ class Display:
         left = max(0, progress.total_steps - progress.steps)
         figures = {
             "time left": str(datetime.timedelta(seconds=round(left / rate))) if rate else "-",
-            "return": "-" if progress.episode_return is None else f"{progress.episode_return:.1f}",
+            "return": "-" if progress.episode_return is None else significant(progress.episode_return),
             "steps/s": f"{rate:,.0f}",
             "policy lag": str(progress.policy_lag),
         }
         if progress.replay_fill is not None:
             figures["replay"] = f"{progress.replay_fill:.0%}"
         if progress.eval_return is not None:
-            figures["evaluation"] = f"{progress.eval_return:.1f}"
+            figures["evaluation"] = significant(progress.eval_return)
         return figures
 
 
-def _write(stream: TextIO, text: str) -> None:
-    """A closed pipe or terminal must not end the run, nor change its exit code when Python flushes at the end."""
-    try:
-        print(text, file=stream, flush=True)
-    except OSError:
-        with open(os.devnull, "w") as nowhere:
-            os.dup2(nowhere.fileno(), stream.fileno())
+def _write(stream: TextIO | None, text: str) -> None:
+    print(text, file=_streams.forgiving(stream), flush=True)
 
 
 def _panel(progress: Progress, figures: dict[str, str]) -> Any:

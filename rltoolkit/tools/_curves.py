@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rltoolkit.monitoring._statistics import estimate
 from rltoolkit.tools._runs import Run
-from rltoolkit.tools._statistics import estimate
 
 
 class Curve(NamedTuple):

@@ -5,7 +5,7 @@ import contextlib
 import tree
 
 from rltoolkit._errors import InputError
-from rltoolkit.environments import BatchedEnvironment, _factory
+from rltoolkit.environments import BatchedEnvironment, _factory, _fitting
 from rltoolkit.experiments import Policy
 from rltoolkit.experiments._evaluation import Evaluation
 from rltoolkit.experiments._plan import seeds
@@ -18,6 +18,7 @@ def make_envs(factory: _factory.Factory, count: int, seed: int) -> contextlib.cl
 
 
 def play(policy: Policy, env: BatchedEnvironment, episodes: int, max_steps: int, seed: int) -> Evaluation:
+    env = _fitting.fit(env, policy.spec, any_bounds=True)
     _check_fit(policy.spec, env.spec)
     evaluation = Evaluation(env, policy._batched(env.num_envs, seed), episodes, max_steps)
     evaluation.advance()

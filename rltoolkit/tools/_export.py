@@ -16,10 +16,11 @@ from rltoolkit._errors import InputError, RunError
 from rltoolkit.agents import Agent, Context, _jax
 from rltoolkit.agents._actions import offset_and_scale
 from rltoolkit.agents._actor import Memory
+from rltoolkit.environments import _offsets
 from rltoolkit.experiments import Policy
 from rltoolkit.specs import FIRST, MID, Array, ArraySpec, Step, Tree
 from rltoolkit.tools import _onnx
-from rltoolkit.tools._onnx_graph import Graph
+from rltoolkit.tools._onnx_graph import Graph, Value
 from rltoolkit.tools._sampling import sample
 
 _GREEDY = {"evaluation_epsilon": 0.0, "greedy_evaluation": True}
@@ -38,13 +39,20 @@ class Exported(NamedTuple):
     same: int
 
 
+def does_better_sampling(agent: Any, policy: Policy) -> bool:
+    """`load_policy` switches an agent to sampling if that was clearly better in the run's evaluation."""
+    loaded = getattr(policy._model.agent, "_agent", policy._model.agent)  # a population wraps its agent
+    return getattr(agent, "greedy_evaluation", True) is None and getattr(loaded, "greedy_evaluation", None) is False
+
+
 def greedy_changes(agent: Any) -> dict[str, Any]:
-    """The hyperparameters to change so that the agent does not act at random in evaluation."""
-    return {name: value for name, value in _GREEDY.items() if getattr(agent, name, value) != value}
+    """The hyperparameters that make the agent act at random in evaluation, with the values that stop it."""
+    return {name: value for name, value in _GREEDY.items() if getattr(agent, name, None) not in (value, None)}
 
 
 def greedy(agent: Any) -> Agent:
-    return dataclasses.replace(agent, **greedy_changes(agent))
+    values = {name: value for name, value in _GREEDY.items() if getattr(agent, name, value) != value}
+    return dataclasses.replace(agent, **values)
 
 
 def export(policy: Policy, path: pathlib.Path, metadata: dict[str, Any]) -> Exported:
@@ -113,13 +121,21 @@ def _refuse_randomness(decision: _Decision) -> None:
 
 def _translate(decision: _Decision, metadata: dict[str, str]) -> onnx.ModelProto:
     graph, actions = Graph(), named_leaves("action", decision.spec.actions)
-    inputs = [graph.input(name, spec.shape, spec.dtype) for name, spec in decision.inputs.items()]
+    inputs = [_input(graph, name, spec) for name, spec in decision.inputs.items()]
     results = iter(_onnx.translate(graph, decision, inputs, [spec.dtype for spec in decision.inputs.values()]))
     for name, spec in actions.items():
         graph.output(name, _decode(graph, next(results), spec), spec.shape, spec.dtype)
     for name, spec in decision.state.items():
         graph.output(f"next_{name}", next(results), spec.shape, spec.dtype)
     return graph.model("policy", [*decision.observations, *decision.state], metadata)
+
+
+def _input(graph: Graph, name: str, spec: ArraySpec) -> Value:
+    """An observation that has an offset comes in as float64, so that the subtraction loses nothing."""
+    if not spec.shifted:
+        return graph.input(name, spec.shape, spec.dtype)
+    shifted = graph.node("Sub", graph.input(name, spec.shape, np.float64), spec.offset)
+    return Value(graph.cast(shifted, spec.dtype), spec.shape, spec.dtype)
 
 
 def _decode(graph: Graph, action: str, spec: ArraySpec) -> str:
@@ -140,10 +156,14 @@ def _compare(policy: Policy, session: Any, state_specs: dict[str, ArraySpec]) ->
     actor, state = policy._batched(slots, 1), sample(state_specs, slots, random)  # `first` must clear any state
     same, faulty_episodes = 0, set()
     for time in range(_CHECKED_STEPS):
-        first, observation = time % _EPISODE_LENGTHS == 0, sample(spec.observations, slots, random)
+        first = time % _EPISODE_LENGTHS == 0
+        raw = _offsets.restore(spec.observations, sample(spec.observations, slots, random))  # in the env's own units
+        observation = tree.map_structure(
+            lambda leaf, values: _offsets.narrow(leaf, values, "The observation"), spec.observations, raw
+        )
         reward, discount = np.float32(random.normal(size=slots) * ~first), np.ones(slots, np.float32)
         expected = actor.decide(Step(np.where(first, FIRST, MID).astype(np.int8), reward, discount, observation))
-        offered = dict(zip(named_leaves("observation", spec.observations), tree.flatten(observation), strict=True))
+        offered = dict(zip(named_leaves("observation", spec.observations), tree.flatten(raw), strict=True))
         offered |= {"first": first, "reward": reward, "discount": discount, **state}
         results = session.run(None, {each.name: offered[each.name] for each in session.get_inputs()})
         split = len(results) - len(state)

@@ -4,6 +4,7 @@ import os
 import pathlib
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -14,36 +15,40 @@ from rltoolkit.launch._machine import usable_cores
 
 
 class Job(NamedTuple):
-    command: Sequence[str]
+    arguments: Sequence[str]  # of the `rltoolkit` command
     log: pathlib.Path  # gets all that it prints
 
 
 def run(jobs: Sequence[Job], at_once: int, on_exit: Callable[[int, int], None]) -> None:
-    """Calls `on_exit(index, code)` as each ends. After Ctrl-C or SIGTERM, those that are running save and stop."""
+    """Calls `on_exit(index, code)` as each ends. After a signal or an error, those that are running save and stop."""
     threads = max(1, usable_cores() // min(at_once, len(jobs)))
     waiting, running = list(range(len(jobs))), dict[int, subprocess.Popen]()
     with _janitor.guard(), _signals.deferred() as interruption:
-        told = False
-        while running or (waiting and not interruption.number):
-            while waiting and len(running) < at_once and not interruption.number:
-                index = waiting.pop(0)
-                running[index] = _start(jobs[index], threads)
-            time.sleep(0.05)
-            if interruption.number and not told:
-                told = True
-                for process in running.values():
-                    process.send_signal(signal.SIGTERM)
-            for index in [index for index, process in running.items() if process.poll() is not None]:
-                on_exit(index, running.pop(index).returncode)
+        try:
+            while (running or waiting) and not interruption.number:
+                while waiting and len(running) < at_once and not interruption.number:
+                    index = waiting.pop(0)
+                    running[index] = _start(jobs[index], threads)
+                time.sleep(0.05)
+                for index in [index for index, process in running.items() if process.poll() is not None]:
+                    on_exit(index, running.pop(index).returncode)
+        finally:
+            for process in running.values():
+                process.send_signal(signal.SIGTERM)
+            for index, process in running.items():
+                on_exit(index, process.wait())
     interruption.reraise()
 
 
 def _start(job: Job, threads: int) -> subprocess.Popen:
     """In a session of its own, so that it hears of an interruption once, from us."""
     environment = {"PJRT_NPROC": str(threads), "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    # `python -m` would search the current folder first, which may be someone else's run folder.
+    program = f"import sys; sys.path[:] = {sys.path!r}; from rltoolkit.cli import main; main()"
+    command = [sys.executable, "-c", program, *job.arguments]
     with _files.explained(job.log):
         _files.make_folder(job.log.parent)
         with open(job.log, "ab", opener=_files.opener) as log:
             return subprocess.Popen(
-                job.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
+                command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )

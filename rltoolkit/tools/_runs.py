@@ -1,4 +1,4 @@
-"""Finds run folders, reads their logs, and groups those that differ only in their seed."""
+"""Finds run folders, reads their logs, and groups those that are known to differ only in their seed."""
 
 import dataclasses
 import functools
@@ -11,8 +11,9 @@ from typing import Any
 from rltoolkit._errors import InputError
 from rltoolkit.experiments import _run_folder
 
+_FINDINGS = "spec|state|rows|tuned|probe|code|launches|run_id|.*_version"
 _INCIDENTAL = re.compile(
-    r"seed|spec|state|rows|tuned|loggers|max_restarts|env_start_interval|eval_.*|.*checkpoint.*|.*_timeout|.*_version"
+    rf"{_FINDINGS}|seed|loggers|max_restarts|env_start_interval|eval_every|eval_episodes|.*checkpoint.*|.*_timeout"
     r"|.*_per_actor|.*_per_learner"
 )
 _TOPOLOGY = ("launcher", "num_actors")  # in summary.json
@@ -38,6 +39,21 @@ class Run:
     @functools.cached_property
     def metrics(self) -> list[dict[str, Any]]:
         return _run_folder.read_lines(self.folder)
+
+    @functools.cached_property
+    def earlier_values(self) -> list[tuple[int, dict[str, Any]]]:
+        """For each launch that learned under other values than the last: the step it reached, and those values."""
+        if not (self.folder / _run_folder.CONFIG).exists():
+            return []
+        last, found = _flat(self.record), []
+        for launch in self.record.get("launches", []):
+            if other := {key: value for key, value in _flat(launch["values"]).items() if value != last.get(key)}:
+                found.append((launch["end_step"], other))
+        if self.record["format_version"] == 1 and not self.record.get("eval_every"):
+            # It lists no launches, but each one that finished left a final evaluation.
+            ends = [line["actor_steps"] for line in self.metrics if "eval_return_mean" in line]
+            found += [(end, {"max_num_actor_steps": end}) for end in ends if end < last["max_num_actor_steps"]]
+        return found
 
 
 def find(paths: Sequence[str]) -> list[Run]:
@@ -68,13 +84,36 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
         settings = _varying([key for key in own if key not in names], peers)
         label = ", ".join([*[own[key] for key in names], *[f"{key}={own[key]}" for key in settings]])
         groups.setdefault(label or own["agent_name"], []).append(run)
-    for label, members in list(groups.items()):  # runs that share a seed differ in their code, if in anything
-        if len({run.record.get("seed") for run in members}) < len(members):
+    for label, members in list(groups.items()):
+        parts = _known_alike(members)
+        if len(parts) > 1:
             del groups[label]
-            groups |= {str(run.folder): [run] for run in members}
+            groups |= {_label_by_folder(part): part for part in parts}
     if max(map(len, groups)) > _LONGEST_LABEL:  # as between the presets of two tasks
-        return {str(members[0].folder) + ", ..." * (len(members) > 1): members for members in groups.values()}
+        return {_label_by_folder(members): members for members in groups.values()}
     return groups
+
+
+def _known_alike(runs: Sequence[Run]) -> list[list[Run]]:
+    """Splits runs that have the same settings by what settings do not show: their code and their past."""
+    parts: dict[str, list[Run]] = {}
+    for run in runs:
+        record, code = run.record, run.record.get("code", {})
+        env_is_known = record.get("env_name") or code.get("environment_factory")
+        networks_are_known = not record.get("custom_networks") or code.get("network_factory")
+        agent_is_known = "agent" not in code or code["agent"]
+        key = [[each for each in code.values() if each], record.get("state"), run.earlier_values]
+        is_known = env_is_known and networks_are_known and agent_is_known
+        parts.setdefault(repr(key) if is_known else str(run.folder), []).append(run)
+    alike = []
+    for part in parts.values():  # runs that share a seed differ in their code, if in anything
+        has_repeats = len({run.record.get("seed") for run in part}) < len(part)
+        alike += [[run] for run in part] if has_repeats else [part]
+    return alike
+
+
+def _label_by_folder(runs: Sequence[Run]) -> str:
+    return f"{runs[0].folder}, ..." if len(runs) > 1 else str(runs[0].folder)
 
 
 def essentials(record: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,8 +127,13 @@ def _varying(keys: Sequence[str], traits: Sequence[dict[str, str]]) -> list[str]
     return [key for key in keys if len(values[key]) > 1]
 
 
+def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The hyperparameters and the other essentials, side by side."""
+    values = essentials(record)
+    return {**values.pop("agent", {}), **values}
+
+
 def _traits(run: Run) -> dict[str, str]:
-    record = essentials(run.record)
     topology = {key: run.summary[key] for key in _TOPOLOGY if key in run.summary}
-    traits = {"agent_name": "", "env_name": "", **record.pop("agent", {}), **record, **topology}
+    traits = {"agent_name": "", "env_name": "", **_flat(run.record), **topology}
     return {key: str(value).removeprefix("custom:") for key, value in traits.items()}

@@ -8,37 +8,45 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from rltoolkit._errors import InputError
-from rltoolkit.experiments import _files
+from rltoolkit.tools import _output
 
 _RUNNER = [sys.executable, "-m", "rltoolkit.launch._slurm"]
 
 
-def submit_cluster(command: Sequence[str], folder: pathlib.Path, options: Sequence[str], dry_run: bool) -> str | None:
-    """Submits a job that starts Ray on its hosts and runs the command. Returns its id, or None for a dry run."""
+class Job(NamedTuple):
+    script: pathlib.Path
+    id: str | None  # None after a dry run
+
+
+def submit_cluster(command: Sequence[str], folder: pathlib.Path, options: Sequence[str], dry_run: bool) -> Job:
+    """Submits a job that starts Ray on its hosts and runs the command."""
     defaults = [f"--job-name={folder.parent.name}", "--nodes=1", "--ntasks-per-node=1", "--no-kill"]
     if not any(option.startswith("--cpus-per-task") for option in options):
         defaults += ["--exclusive", *["--mem=0"] * (not any(option.startswith("--mem") for option in options))]
     body = f"exec {shlex.join([*_RUNNER, 'cluster', *command])}"
-    return _submit(body, folder, "slurm-%j.log", [*defaults, *options], dry_run)
+    return _submit(body, folder, "slurm-%j.log", [*defaults, *options], dry_run, subjects=[body])
 
 
 def submit_array(
     commands: Sequence[Sequence[str]], folder: pathlib.Path, options: Sequence[str] = (), dry_run: bool = False
-) -> str | None:
-    """Submits one job array with a task for each command line, and returns its id, or None for a dry run.
+) -> Job:
+    """Submits one job array with a task for each command line.
 
     A task gets SIGTERM before its time limit and on pre-emption, and is then requeued.
     """
     cases = [f"  {index}) set -- {shlex.join(words)} ;;" for index, words in enumerate(commands)]
     body = "\n".join(['case "$SLURM_ARRAY_TASK_ID" in', *cases, "esac", f'exec {shlex.join(_RUNNER)} alone "$@"'])
     defaults = [f"--job-name={folder.absolute().name}", f"--array=0-{len(commands) - 1}"]
-    return _submit(body, folder, "slurm-%A_%a.log", [*defaults, *options], dry_run)
+    return _submit(body, folder, "slurm-%A_%a.log", [*defaults, *options], dry_run, subjects=[])
 
 
-def _submit(body: str, folder: pathlib.Path, log: str, options: Sequence[str], dry_run: bool) -> str | None:
-    """Of two options with one name, the later holds."""
+def _submit(
+    body: str, folder: pathlib.Path, log: str, options: Sequence[str], dry_run: bool, subjects: Sequence[str]
+) -> Job:
+    """Of two options with one name, the later holds. `subjects` are as for `_output.renew`."""
     if not (dry_run or shutil.which("sbatch")):
         raise InputError("There is no sbatch on the PATH. Run this on a host of the Slurm cluster, or add --dry_run.")
     output = os.path.join(str(folder.absolute()).replace("%", "%%"), log)
@@ -49,15 +57,11 @@ def _submit(body: str, folder: pathlib.Path, log: str, options: Sequence[str], d
             raise InputError(f"{option!r} is not a long option of sbatch, such as --time=60.")
         directives[match[1]] = f"#SBATCH {match[1]}" + ("" if match[2] is None else f"={shlex.quote(match[2])}")
     limits = ["# Under the low limits of a login host, gRPC hangs.", 'ulimit -u "$(ulimit -Hu)" -n "$(ulimit -Hn)"']
-    path = folder / "job.sbatch"
-    try:
-        _files.make_folder(folder)
-        _files.write_durably(path, "\n".join(["#!/bin/bash", *directives.values(), "", *limits, body, ""]).encode())
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another workdir.") from None
+    script = "\n".join(["#!/bin/bash", *directives.values(), "", *limits, body, ""])
+    path = _output.renew(folder / "job.sbatch", script, subjects)
     if dry_run:
-        return None
+        return Job(path, None)
     sbatch = subprocess.run(["sbatch", "--parsable", str(path)], capture_output=True, text=True)
     if sbatch.returncode:
         raise InputError(f"Slurm refused {path}:\n{sbatch.stderr.strip()}")
-    return sbatch.stdout.strip().partition(";")[0]
+    return Job(path, sbatch.stdout.strip().partition(";")[0])

@@ -2,16 +2,21 @@
 
 import csv
 import dataclasses
+import io
 import json
+import math
 import pathlib
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from rltoolkit._errors import InputError
-from rltoolkit.experiments import _files, _run_folder
+from rltoolkit.experiments import _run_folder
 from rltoolkit.experiments._plan import LOCAL
+from rltoolkit.monitoring._statistics import Estimate, estimate
 from rltoolkit.tools._runs import Run
-from rltoolkit.tools._statistics import Estimate, estimate
+
+CHANGED = "extended or changed"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +25,16 @@ class Trial:
 
     point: dict[str, str]  # each varied flag's value
     folder: pathlib.Path
-    command: Sequence[str]
+    arguments: Sequence[str]  # of the `rltoolkit` command
     num_steps: int
     agent: Any
     settings: dict[str, Any]  # the other entries of config.json that its run must have
     num_actors: int  # 0 in one process
     outdated: bool = False  # its folder is still to be overwritten
+
+    @property
+    def command(self) -> list[str]:
+        return [sys.executable, "-m", "rltoolkit", *self.arguments]
 
     @property
     def log(self) -> pathlib.Path:
@@ -61,31 +70,50 @@ class Row(NamedTuple):
     score: Estimate | None
     scored: int  # seeds
     seeds: int
+    flaw: str  # why it is not ranked, or ""
 
 
-def rank(trials: Sequence[Trial], metric: str) -> list[Row]:
-    """Best first. Points without a result come last."""
-    rows = []
-    for folder in dict.fromkeys(trial.folder.parent for trial in trials):
-        own = [trial for trial in trials if trial.folder.parent == folder]
-        scores = [score for trial in own if (score := (trial.summary() or {}).get(metric)) is not None]
-        rows.append(Row(own[0].point, estimate(scores) if scores else None, len(scores), len(own)))
-    return sorted(rows, key=lambda row: (row.score is None, -row.score.mean if row.score else 0))
+def rank(trials: Sequence[Trial], metric: str) -> list[list[Row]]:
+    """A ranking for each task, best first. Points that cannot be ranked come last."""
+    tasks: dict[Any, dict[pathlib.Path, list[Trial]]] = {}
+    for trial in trials:
+        task = trial.settings["env_name"], trial.settings["eval_max_steps"]  # which both set the scale of a return
+        tasks.setdefault(task, {}).setdefault(trial.folder.parent, []).append(trial)
+    return [sorted((_row(seeds, metric) for seeds in points.values()), key=_order) for points in tasks.values()]
+
+
+def _row(trials: Sequence[Trial], metric: str) -> Row:
+    scores = [score for trial in trials if (score := (trial.summary() or {}).get(metric)) is not None]
+    flaw = ""
+    if len(scores) < len(trials):  # the seeds that did not crash may be the lucky ones
+        flaw = "a seed has no result"
+    elif any(Run(trial.folder).earlier_values for trial in trials):
+        flaw = CHANGED
+    return Row(trials[0].point, estimate(scores) if scores else None, len(scores), len(trials), flaw)
+
+
+def _order(row: Row) -> float:
+    return -row.score.mean if row.score and not row.flaw else math.inf
 
 
 def as_table(rows: Sequence[Row], metric: str) -> str:
     from tabulate import tabulate
 
     cells = [
-        [place if row.score else "", *row.point.values(), row.score or "-", f"{row.scored}/{row.seeds}"]
+        ["" if row.flaw else place, *row.point.values(), row.score or "-", f"{row.scored}/{row.seeds}", row.flaw]
         for place, row in enumerate(rows, 1)
     ]
-    headers = ["rank", *rows[0].point, metric, "seeds"]
-    return tabulate([list(map(str, each)) for each in cells], headers, disable_numparse=True)
+    headers = ["rank", *rows[0].point, metric, "seeds", "not ranked because"]
+    width = len(headers) if any(row.flaw for row in rows) else len(headers) - 1
+    return tabulate([list(map(str, each[:width])) for each in cells], headers[:width], disable_numparse=True)
 
 
-def write_csv(rows: Sequence[Row], metric: str, path: pathlib.Path) -> None:
-    with _files.explained(path), open(path, "w", encoding="utf-8", newline="", opener=_files.opener) as file:
-        writer = csv.writer(file)
-        writer.writerow([*rows[0].point, metric, "margin_95", "seeds"])
-        writer.writerows([*row.point.values(), *(row.score or (None, None)), row.scored] for row in rows)
+def as_csv(rows: Sequence[Row], metric: str) -> str:
+    """A point that is not ranked has no score here, so that no sort can put it first."""
+    text = io.StringIO()
+    writer = csv.writer(text)
+    writer.writerow([*rows[0].point, metric, "margin_95", "seeds"])
+    for row in rows:
+        score = row.score if row.score and not row.flaw else (None, None)
+        writer.writerow([*row.point.values(), *score, row.scored])
+    return text.getvalue()

@@ -37,7 +37,8 @@ def prepare_headless() -> None:
     os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        os.environ.setdefault("SDL_VIDEODRIVER", "dummy")
+        if os.environ.get("SDL_VIDEODRIVER", "dummy") == "dummy":  # under which some envs do not draw at all
+            os.environ["SDL_VIDEODRIVER"] = "offscreen"
         if library := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
             os.environ.setdefault("MUJOCO_GL", library.lower())
 
@@ -51,6 +52,11 @@ def film(policy: Policy, factory: _factory.Factory, path: pathlib.Path, max_step
         with _encoder(path, _frame_rate(source)) as write:
             filmed = _Filmed(env, _camera(source, env), write)
             (episode,) = play(policy, filmed, 1, max_steps, seed).episodes
+    if filmed.is_blank:
+        raise InputError(
+            "Every frame was one and the same colour, so no film was written. "
+            'Check that the env\'s render() draws when its render_mode is "rgb_array", and with no display.'
+        )
     return filmed.frames, episode.episode_return
 
 
@@ -59,7 +65,9 @@ class _Filmed(BatchedEnvironment):
 
     def __init__(self, env: BatchedEnvironment, camera: Camera, write: Callable[[np.ndarray], None]) -> None:
         self.spec, self.num_envs, self.seats, self.frames = env.spec, env.num_envs, env.seats, 0
+        self.is_blank = True  # no pixel so far has differed from the first
         self._env, self._camera, self._write = env, camera, write
+        self._first_pixel: np.ndarray | None = None
 
     def reset(self) -> Step:
         return self._shoot(self._env.reset())
@@ -69,7 +77,11 @@ class _Filmed(BatchedEnvironment):
 
     def _shoot(self, step: Step) -> Step:
         if np.any(step.step_type[: self.seats] != IDLE):
-            self._write(_as_rgb(self._camera(step)))
+            image = _as_rgb(self._camera(step))
+            if self._first_pixel is None:
+                self._first_pixel = image[0, 0]
+            self.is_blank = self.is_blank and bool(np.all(image == self._first_pixel))
+            self._write(image)
             self.frames += 1
         return step
 

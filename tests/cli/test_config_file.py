@@ -43,7 +43,7 @@ def test_flags_override_the_file_and_the_file_overrides_presets(encoding, newlin
 def test_a_runs_config_gives_the_same_run_again(tmp_path):
     def record(*words):
         name, rest = _train.split_agent(words, "")
-        return _preflight.make_plan(_train.make_config(name, cli.parse_flags(name, rest)), "local").record
+        return _preflight.make_plan(_train.make_config(cli.parse_flags(name, rest)), "local").record
 
     first = record("rainbow", "--env_name=Acrobot-v1", "--seed=4", "--agent.hidden_sizes=5", "--num_envs=none")
     (tmp_path / "config.json").write_text(json.dumps(first, indent=2), "utf-8-sig", newline="\r\n")

@@ -43,11 +43,14 @@ def test_groups_are_labelled_by_what_differs(command, tmp_path, drawn):
         run = logged(tmp_path / f"runs/{rate}/{seed}", ramp(seed), {"learning_rate": rate}, seed=seed, eval_every=seed)
     with open(run / "metrics.jsonl", "a") as file:
         file.write('{"actor_steps": 11')  # it is still running
-    assert command("plot", "runs", run, "--show=return,throughput", "--x=time") == (0, "Wrote plot.png, from 3 runs.")
+    assert command("plot", "runs", run, "--show=return,throughput", "--x=time") == (
+        0,
+        "Wrote runs_and_1_more.png, from 3 runs.",
+    )
     returns, throughput = drawn[0].axes
     assert [line.get_label() for line in returns.lines] == ["learning_rate=0.1 (2 seeds)", "learning_rate=0.5"]
     assert (throughput.get_ylabel(), throughput.get_xlabel()) == ("env steps a second", "seconds of training")
-    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "runs_and_1_more.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_lane_takes_the_colour_of_its_donors_ancestor(command, tmp_path, drawn):

@@ -10,6 +10,8 @@ from rltoolkit.tools import _search
 from tests import toy
 
 TINY = ["dqn", "--num_steps=60", "--num_envs=1", "--eval_episodes=2", "--agent.hidden_sizes=4", "--workdir=sweep"]
+TINY += ["--agent.min_replay_size=8", "--agent.batch_size=4", "--agent.num_sgd_steps_per_step=1"]
+TINY += ["--agent.samples_per_insert=1"]
 
 
 def test_a_random_search_stays_in_range_and_can_be_extended():
@@ -33,7 +35,7 @@ def test_the_table_ranks_the_mean_over_seeds(command, tmp_path):
     words = ["sweep", *TINY, "--vary.agent.n_step=7,1,3", "--vary.agent.n_step=5", "--seeds=0,1", "--dry_run"]
     code, shown = command(*words)
     assert (code, shown.count("-m rltoolkit train dqn")) == (0, 3)
-    assert "1 3 19.5 ± 133.4 2/2 2 5 15.0 1/2 3 1 11.0 ± 12.7 2/2 7 - 0/2" in shown
+    assert "1 3 19.5 ± 133.4 2/2 2 1 11.0 ± 12.7 2/2 7 - 0/2 a seed has no result 5 15.0 1/2 a seed has" in shown
     assert "19.5" not in command(*words, "--overwrite")[1]
     assert command("sweep", *TINY, "--vary.num_actors=2,4")[0] == 2
     assert "of which 0 have finished" in command(*words, "--num_steps=61")[1]
@@ -59,7 +61,7 @@ gymnasium.register("Slow-v0", lambda: toy.Env(on_step=toy.once("once", 1100, pau
         "sweep",
         *TINY,
         "--num_steps=3000",
-        "--agent.min_replay_size=5000",
+        "--agent.min_replay_size=2500",
         "--vary.env_name=mine:Slow-v0,Nothing-v0",
     ]
     sweep = [sys.executable, "-m", "rltoolkit", *words, "--jobs=1"]
