@@ -13,6 +13,7 @@ import gymnasium
 import numpy as np
 
 from rltoolkit.environments import _suites
+from rltoolkit.specs import Tree
 
 NAMES = (
     "doom_basic",
@@ -39,7 +40,10 @@ def make(name: str, seed: int, num_envs: int) -> "Doom":
 
 
 class Doom(gymnasium.Env):
-    """Action 0 does nothing, and each other action holds one button. Rewards are the scenario's own."""
+    """Action 0 does nothing, and each other action holds one button. Rewards are the scenario's own.
+
+    No scenario draws a status bar, so one that lists variables, such as health, has them beside the frame.
+    """
 
     def __init__(self, vizdoom: Any, scenario: str) -> None:
         self._game = game = vizdoom.DoomGame()
@@ -47,7 +51,8 @@ class Doom(gymnasium.Env):
         game.set_window_visible(False)
         game.set_screen_resolution(vizdoom.ScreenResolution.RES_160X120)
         game.set_screen_format(vizdoom.ScreenFormat.RGB24)
-        game.set_available_game_variables([])
+        # The one variable of `basic` is its ammunition, which cannot run out within the time limit.
+        self._variables = [] if scenario == "basic" else game.get_available_game_variables()
         buttons = [button for button in game.get_available_buttons() if vizdoom.is_binary_button(button)]
         game.set_available_buttons(buttons)
         # The engine gives no frame once its own time limit is reached, and a truncation needs the final one.
@@ -56,20 +61,25 @@ class Doom(gymnasium.Env):
         _start_elsewhere(game, vizdoom)
 
         self.observation_space = gymnasium.spaces.Box(0, 255, _SEEN, np.uint8)
+        if self._variables:
+            variables = gymnasium.spaces.Box(-np.inf, np.inf, (len(self._variables),), np.float32)
+            self.observation_space = gymnasium.spaces.Dict(
+                {VARIABLES: variables, "observation": self.observation_space}
+            )
         self.action_space = gymnasium.spaces.Discrete(1 + len(buttons))
         self._presses = np.eye(1 + len(buttons), len(buttons), -1).tolist()
         nearest = [np.arange(seen) * rendered // seen for seen, rendered in zip(_SEEN, _RENDERED, strict=True)]
         self._pixels = np.ravel_multi_index(np.ix_(*nearest), _RENDERED)
         self._frame, self._tics = np.zeros(_SEEN, np.uint8), 0
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[np.ndarray, dict]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Tree, dict]:
         super().reset(seed=seed)
         self._game.set_seed(int(self.np_random.integers(2**32)))
         self._game.new_episode()
         self._tics = 0
         return self._look(), {}
 
-    def step(self, action: int) -> tuple[np.ndarray, float, bool, bool, dict]:
+    def step(self, action: int) -> tuple[Tree, float, bool, bool, dict]:
         reward = self._game.make_action(self._presses[action], _FRAME_SKIP)
         self._tics += _FRAME_SKIP
         return self._look(), reward, self._game.is_episode_finished(), self._tics >= self._time_limit, {}
@@ -77,11 +87,14 @@ class Doom(gymnasium.Env):
     def close(self) -> None:
         self._game.close()
 
-    def _look(self) -> np.ndarray:
+    def _look(self) -> Tree:
         """A game that is over has no frame, so the one before stands in. Nothing bootstraps from it."""
         if (state := self._game.get_state()) is not None:
             self._frame = state.screen_buffer.take(self._pixels, mode="clip")  # "clip" skips the bounds checks
-        return self._frame
+        if not self._variables:
+            return self._frame
+        values = [self._game.get_game_variable(variable) for variable in self._variables]
+        return {VARIABLES: np.array(values, np.float32), "observation": self._frame}
 
 
 def _start_elsewhere(game: Any, vizdoom: Any) -> None:

@@ -21,6 +21,11 @@ Factory = Callable[..., Any]
 
 _BATCHED = (BatchedEnvironment, gymnasium.vector.VectorEnv)
 _ENVIRONMENTS = (*_BATCHED, gymnasium.Env, dm_env.Environment)
+_UPDATING = "update_running_mean"
+_NORMALIZERS = {  # by the attribute in which Gymnasium's wrappers, and copies of them, keep their statistics
+    "obs_rms": ("NormalizeObservation", "a loaded or exported policy would see other inputs", "normalize_observations"),
+    "return_rms": ("NormalizeReward", "the scores would be on a scale that drifts", "normalize_value"),
+}
 
 
 def to_batched(env: Any, seed: int | None = None, *, find_mask: bool = False) -> BatchedEnvironment:
@@ -29,8 +34,8 @@ def to_batched(env: Any, seed: int | None = None, *, find_mask: bool = False) ->
     Args:
         env: The env, which the result closes when it is closed.
         seed: For Gymnasium's first reset.
-        find_mask: Make that reset now, and if it gives `info["action_mask"]`, put the mask into every observation.
-            Experiments do this.
+        find_mask: Make that reset now, and if it gives `info["action_mask"]` or the env has an `action_masks()`
+            method, put the mask into every observation. Experiments do this.
     """
     if isinstance(env, BatchedEnvironment):
         return env
@@ -129,7 +134,24 @@ def call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs
             f"The environment factory {describe(factory)} returned {env!r}. It must return a gymnasium.Env, "
             "a Gymnasium vector env, a PettingZoo env or a dm_env.Environment."
         )
+    for statistics, (wrapper, harm, setting) in _NORMALIZERS.items():
+        if any(_is_updating(layer, statistics) for layer in layers_of(env, {}).values()):
+            env.close()
+            raise InputError(
+                f"The environment factory {describe(factory)} uses a wrapper like {wrapper}. Each env would keep "
+                f"statistics of its own, which no checkpoint holds, so {harm}. Remove the wrapper: PPO and IMPALA "
+                f"have {setting}=True (--agent.{setting}), whose statistics are saved with the policy. For any agent, "
+                "you can instead scale by fixed numbers, or set the wrapper's update_running_mean to False."
+            )
     return env
+
+
+def _is_updating(layer: Any, statistics: str) -> bool:
+    """Whether this layer of an env keeps running statistics under that name."""
+    if isinstance(layer, gymnasium.vector.AsyncVectorEnv):
+        has_both = all(layer.call("has_wrapper_attr", statistics) + layer.call("has_wrapper_attr", _UPDATING))
+        return has_both and any(layer.call(_UPDATING))
+    return statistics in getattr(layer, "__dict__", {}) and getattr(layer, _UPDATING, True)
 
 
 def _fits(signature: inspect.Signature, positional: tuple[int, ...], keywords: dict[str, Any]) -> bool:

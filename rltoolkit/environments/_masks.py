@@ -1,9 +1,10 @@
-"""Moves an action mask from Gymnasium's `info` into the observation, where agents and replay look for it."""
+"""Moves an action mask from `info` or from `action_masks()` into the observation, where agents look for it."""
 
 import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import gymnasium
 import numpy as np
 import tree
 
@@ -11,10 +12,38 @@ from rltoolkit._errors import InputError
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
 KEY = "action_mask"
+METHOD = "action_masks"  # as sb3-contrib names it
 
 
 class MethodMask(ArraySpec):
-    """The spec of a mask that comes from the env's `action_masks()` method, as sb3-contrib defines it."""
+    """The spec of a mask that comes from the env's `action_masks()` method."""
+
+
+class MaskInInfo(gymnasium.Wrapper):
+    """Copies the result of `action_masks()` into `info`. An env that has terminated is not asked."""
+
+    def reset(self, **keywords: Any) -> Any:
+        observation, info = self.env.reset(**keywords)
+        return observation, self._with_mask(info)
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, info if terminated else self._with_mask(info)
+
+    def _with_mask(self, info: Mapping[str, Any] | None) -> dict[str, Any]:
+        return {KEY: np.array(joined(self.env.get_wrapper_attr(METHOD)())).ravel(), **(info or {})}
+
+
+def has_method(env: gymnasium.Env) -> bool:
+    """Whether the env, or any wrapper around it, has `action_masks()`."""
+    return env.has_wrapper_attr(METHOD) and callable(env.get_wrapper_attr(METHOD))
+
+
+def late_mask_error() -> InputError:
+    return InputError(
+        f'The env gave info["{KEY}"] in a step, but not in its first reset, so the agent has no input for it and '
+        "would take illegal actions. Give the mask in the info of reset() too."
+    )
 
 
 def size(spec: EnvironmentSpec) -> int:
@@ -42,15 +71,18 @@ def from_info(info: Mapping[str, Any], spec: EnvironmentSpec) -> Any:
     return joined(info[KEY]) if KEY in info else np.ones(size(spec), np.int8)
 
 
-def masked_spec(spec: EnvironmentSpec) -> EnvironmentSpec:
-    mask = ArraySpec((size(spec),), np.int8, 0, 1, discrete=True)
+def masked_spec(spec: EnvironmentSpec, from_method: bool = False) -> EnvironmentSpec:
+    mask = (MethodMask if from_method else ArraySpec)((size(spec),), np.int8, 0, 1, discrete=True)
     return dataclasses.replace(spec, observations=dict(sorted(with_mask(spec.observations, mask).items())))
 
 
 def check_presence(spec: EnvironmentSpec, observation: Tree) -> None:
     """Refuses to let a policy act without the mask that it was trained with, or with one that it would ignore."""
     if has_mask(spec.observations) and not has_mask(observation):
-        raise InputError(f'This policy was trained with masks. Call policy(observation, {KEY}=info["{KEY}"]).')
+        given = f'info["{KEY}"]'
+        raise InputError(
+            f"This policy was trained with masks. Call policy(observation, {KEY}={given}), or pass env.{METHOD}()."
+        )
     if has_mask(observation) and not has_mask(spec.observations):
         raise InputError("This policy was trained without action masks, so it cannot follow one. Leave it out.")
 

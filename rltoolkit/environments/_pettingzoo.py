@@ -16,6 +16,8 @@ from rltoolkit.environments._serial import scalars
 from rltoolkit.environments._spaces import environment_spec
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, EnvironmentSpec, Step, Tree, zeros
 
+_REMOVE_AGENT = "Remove an agent from `agents` once it has terminated or been truncated."
+
 
 def game_types() -> tuple[type, ...]:
     """PettingZoo's base classes. If it has not been imported, no env can be one of them."""
@@ -51,14 +53,27 @@ class _Parallel:
 
     def reset(self, seed: int | None) -> Iterator[_Report]:
         observations, infos = self._env.reset(seed=seed)
+        self._lingering: set[Any] = set()  # agents that have ended, but that the env still lists
         for agent in self._env.agents:
             yield _Report(agent, observations[agent], 0.0, False, False, infos.get(agent, {}))
 
     def step(self, actions: dict[Any, Any]) -> Iterator[_Report]:
         observations, rewards, terminated, truncated, infos = self._env.step(actions)
-        for agent in dict.fromkeys([*actions, *self._env.agents]):
+        listed = self._env.agents
+        ended = {agent for agent in listed if terminated.get(agent) or truncated.get(agent)}
+        if revived := self._lingering.intersection(listed) - ended:
+            raise _broken_rule(f"ended the episode of {revived.pop()!r}, but then let it play on", _REMOVE_AGENT)
+        playing = dict.fromkeys(agent for agent in [*actions, *listed] if agent not in self._lingering)
+        for agent, reward in rewards.items():
+            if agent not in playing and reward:
+                fix = "Pay an agent in the step that ends its episode, or keep it in the game until it is paid."
+                raise _broken_rule(
+                    f"paid {reward} to {agent!r}, which is not playing, so the reward would be lost", fix
+                )
+        self._lingering = ended
+        for agent in playing:
             # An agent that has gone without a word, or without a final observation, has terminated.
-            gone = agent not in self._env.agents and not (truncated.get(agent) and agent in observations)
+            gone = agent not in listed and not (truncated.get(agent) and agent in observations)
             ends = gone or terminated.get(agent, False), truncated.get(agent, False)
             yield _Report(agent, observations.get(agent), rewards.get(agent, 0.0), *ends, infos.get(agent, {}))
 
@@ -84,10 +99,20 @@ class _TurnBased:
             if not (report.terminated or report.truncated):
                 return
             self._env.step(None)
+            if report.agent in self._env.agents:
+                raise _broken_rule(f"still lists {report.agent!r} after its last step", _REMOVE_AGENT)
+
+
+def _broken_rule(deed: str, fix: str) -> InputError:
+    return InputError(f"The PettingZoo env {deed}. {fix}")
 
 
 class GameBatch(BatchedEnvironment):
-    """A seat is IDLE while others move, before its agent joins, and after it has left."""
+    """A seat is IDLE while others move, before its agent joins, and after it has left.
+
+    A seat whose game ends before its first move, as when the other player folds, still has a result. It gets an
+    episode of one step, whose action goes nowhere.
+    """
 
     def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool = False) -> None:
         self._envs, self._seeds = list(envs), list(seeds)
@@ -101,7 +126,8 @@ class GameBatch(BatchedEnvironment):
         ]
         self._masked = False
         self._ready: list[_Report] | None = None  # the first game's reset, if it has been made but not reported
-        if find_mask and _masks.may_be_in_info(self.spec):
+        self._seeks_mask = find_mask and _masks.may_be_in_info(self.spec)
+        if self._seeks_mask:
             self._ready = copy.deepcopy(list(self._restart(0)))
             self._masked = any(_masks.KEY in report.info for report in self._ready)
             self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
@@ -118,22 +144,24 @@ class GameBatch(BatchedEnvironment):
         rewards: list[Any] = [0.0] * self.num_envs
         self._infos = [None] * self.num_envs
         for game, slots in enumerate(self._slots):
-            movers, self._movers[game] = self._movers[game], []
-            actions = {agent: self._action(action, slots[agent]) for agent in movers}
-            for report in self._games[game].step(actions) if actions else self._restart(game):
+            for report in self._advance(game, action):
                 slot, ended = slots[report.agent], report.terminated or report.truncated
+                if report.observation is not None or not ended:
+                    self._store(slot, report)
                 if slot in self._carried:
                     step_types[slot], rewards[slot] = LAST if ended else MID, report.reward
                     discounts[slot], self._infos[slot] = not report.terminated, report.info
                     if carried := self._carried.pop(slot):
                         rewards[slot] += carried
-                elif not ended:  # otherwise its game is over before its first move
-                    step_types[slot] = FIRST
+                    if not ended:
+                        self._carried[slot] = 0.0
+                else:
+                    step_types[slot], self._carried[slot] = FIRST, report.reward
+                    if ended:
+                        self._postponed[game].append(report._replace(observation=None, reward=0.0))
+                        self._allow_every_action(slot)
                 if not ended:
-                    self._carried[slot] = report.reward if step_types[slot] == FIRST else 0.0
                     self._movers[game].append(report.agent)
-                if report.observation is not None or not ended:
-                    self._store(slot, report)
         return Step(step_types, scalars(rewards, "reward"), discounts, tree.map_structure(np.copy, self._observations))
 
     def scalars(self) -> dict[str, np.ndarray]:
@@ -145,7 +173,27 @@ class GameBatch(BatchedEnvironment):
 
     def _forget_games(self) -> None:
         self._movers: list[list[Any]] = [[] for _ in self._envs]
+        self._postponed: list[list[_Report]] = [[] for _ in self._envs]  # ends of seats that have only just had FIRST
         self._carried: dict[int, Any] = {}  # for each slot in an episode: any reward from before its first move
+
+    def _advance(self, game: int, action: Tree) -> Iterator[_Report]:
+        """A game starts again only when all of its seats have heard of their end."""
+        slots, movers, postponed = self._slots[game], self._movers[game], self._postponed[game]
+        self._movers[game], self._postponed[game] = [], []
+        yield from postponed
+        if movers:
+            yield from self._games[game].step({agent: self._action(action, slots[agent]) for agent in movers})
+        elif not postponed:
+            if untold := [agent for agent, slot in slots.items() if slot in self._carried]:
+                fix = "Set its termination, and leave it in `agents` until it has been stepped with None."
+                raise _broken_rule(f"ended a game without giving {untold[0]!r} its last reward", fix)
+            yield from self._restart(game)
+
+    def _allow_every_action(self, slot: int) -> None:
+        """The mask of a game that is over may allow none, and an agent cannot learn from a choice among none."""
+        if _masks.has_mask(self._observations):
+            for part in tree.flatten(self._observations[_masks.KEY]):
+                part[slot] = 1
 
     def _restart(self, game: int) -> Any:
         seed, self._seeds[game] = self._seeds[game], None  # later games continue the stream
@@ -159,6 +207,8 @@ class GameBatch(BatchedEnvironment):
         seen = report.observation
         if self._masked:
             seen = _masks.with_mask(seen, _masks.from_info(report.info, self.spec))
+        elif self._seeks_mask and _masks.KEY in report.info:
+            raise _masks.late_mask_error()
         seen = conform_tree(self.spec.observations, seen, (), f"The observation of {report.agent!r}")
         for batch, value in zip(tree.flatten(self._observations), tree.flatten(seen), strict=True):
             batch[slot] = value

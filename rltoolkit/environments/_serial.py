@@ -28,11 +28,14 @@ class _Gymnasium:
         self.spec = environment_spec(env.observation_space, env.action_space)
         self._env, self._seed, self._masked = env, seed, False
         self._ready: tuple[Any, Any] | None = None  # a reset that has been made but not reported
-        if find_mask and _masks.may_be_in_info(self.spec):
+        self._seeks_mask = find_mask and _masks.may_be_in_info(self.spec)
+        if self._seeks_mask:
+            from_method = _masks.has_method(env)
+            self._env = _masks.MaskInInfo(env) if from_method else env
             observation, info = self._reset()
             self._masked = _masks.KEY in (info or ())
             self._ready = copy.deepcopy((observation, {_masks.KEY: info[_masks.KEY]} if self._masked else {}))
-            self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
+            self.spec = _masks.masked_spec(self.spec, from_method) if self._masked else self.spec
 
     def reset(self) -> _Timestep:
         (observation, info), self._ready, self.info = self._ready or self._reset(), None, None
@@ -48,6 +51,8 @@ class _Gymnasium:
         observation, reward, terminated, truncated, self.info = result
         if self._masked:
             observation = self._with_mask(observation, self.info)
+        elif self.info and self._seeks_mask and _masks.KEY in self.info:
+            raise _masks.late_mask_error()
         return LAST if terminated or truncated else MID, reward, 0.0 if terminated else 1.0, observation
 
     def _reset(self) -> tuple[Any, Any]:

@@ -1,7 +1,8 @@
 """Adapts a Gymnasium vector env, under any of its three autoreset modes."""
 
+import contextlib
 import copy
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -37,22 +38,20 @@ class VectorBatch(BatchedEnvironment):
         self._mode = AutoresetMode(env.metadata["autoreset_mode"])
         if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, SyncVectorEnv):
             env.unwrapped.envs = [_KeepFinalStep(member) for member in env.unwrapped.envs]
-        if self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, AsyncVectorEnv):
-            warnings.warn(
-                "Under same-step autoreset an AsyncVectorEnv resets an env before it sends the final observation, so "
-                "an env that reuses its array loses that observation. Next-step autoreset is safe, and faster.",
-                stacklevel=1,
-            )
+        self._may_spoil_finals = self._mode is AutoresetMode.SAME_STEP and isinstance(env.unwrapped, AsyncVectorEnv)
         self._ended = np.zeros(self.num_envs, bool)
         self._first_observation: Tree = None  # of the slots that ended, until it is reported
         self._waiting_action: Tree = None
         self._masked = False
         self._info: dict[str, Any] = {}
         self._ready: Tree = None  # of a reset that has been made but not reported
-        if find_mask and _masks.may_be_in_info(self.spec):
+        self._ask_masks: Callable[[], Any] | None = None
+        self._seeks_mask = find_mask and _masks.may_be_in_info(self.spec)
+        if self._seeks_mask:
+            from_method = self._find_mask_method()
             observation, info = self._reset()
-            self._masked = _masks.KEY in info
-            self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
+            self._masked = from_method or _masks.KEY in info
+            self.spec = _masks.masked_spec(self.spec, from_method) if self._masked else self.spec
             self._ready = self._observe(observation, info)
 
     def reset(self) -> Step:
@@ -105,9 +104,27 @@ class VectorBatch(BatchedEnvironment):
         seed, self._seed = self._seed, None  # later episodes continue the stream
         return self._env.reset(seed=seed)
 
+    def _find_mask_method(self) -> bool:
+        """Arranges for `action_masks()` to be asked, if the vector env, a wrapper of it or its members have one."""
+        layer, inner = self._env, self._env.unwrapped
+        while not hasattr(layer, _masks.METHOD) and isinstance(layer, gymnasium.vector.VectorWrapper):
+            layer = layer.env
+        if callable(getattr(layer, _masks.METHOD, None)):
+            self._ask_masks = getattr(layer, _masks.METHOD)
+        elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", _masks.METHOD)):
+            self._ask_masks = lambda: inner.call(_masks.METHOD)
+        elif isinstance(inner, SyncVectorEnv) and any(map(_masks.has_method, inner.envs)):
+            inner.envs = [_masks.MaskInInfo(each) if _masks.has_method(each) else each for each in inner.envs]
+            return True
+        return self._ask_masks is not None
+
     def _observe(self, observation: Any, info: dict[str, Any]) -> Tree:
+        if self._ask_masks and _masks.KEY not in info:
+            info = {_masks.KEY: [_masks.joined(row) for row in self._ask_masks()]}
         if self._masked:
             observation = _masks.with_mask(observation, self._mask(info))
+        elif self._seeks_mask and _masks.KEY in info:
+            raise _masks.late_mask_error()
         return conform_tree(self.spec.observations, observation, (self.num_envs,), "The observation")
 
     def _mask(self, info: dict[str, Any]) -> np.ndarray:
@@ -141,6 +158,9 @@ class VectorBatch(BatchedEnvironment):
             final = conform_tree(self.spec.observations, final, (), label)
             for batch, value in zip(tree.flatten(observation), tree.flatten(final), strict=True):
                 batch[slot] = value
+            if self._may_spoil_finals and any(_same_row(slot, first, observation)):
+                _refuse_reused_arrays(self._env.unwrapped.env_fns[slot])
+                self._may_spoil_finals = False
         return first
 
     def close(self) -> None:
@@ -153,5 +173,30 @@ class _KeepFinalStep(gymnasium.Wrapper):
     def step(self, action: Any) -> Any:
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
-            observation = copy.deepcopy(observation)
+            observation, info = copy.deepcopy(observation), dict(info)
+            if _masks.KEY in info:
+                info[_masks.KEY] = copy.deepcopy(info[_masks.KEY])
         return observation, reward, terminated, truncated, info
+
+
+def _same_row(slot: int, first: Tree, final: Tree) -> list[bool]:
+    """For each leaf, whether a slot's final observation equals the first of its next episode."""
+    return [np.array_equal(a[slot], b[slot]) for a, b in zip(tree.flatten(first), tree.flatten(final), strict=True)]
+
+
+def _refuse_reused_arrays(make_env: Callable[[], gymnasium.Env]) -> None:
+    """An AsyncVectorEnv's worker resets its env before it sends the final observation, and we cannot copy it there.
+
+    A final observation that equals the next one may thus be chance, or a loss. One more env shows which.
+    """
+    with contextlib.closing(make_env()) as env:
+        env.reset(seed=0)
+        final = [leaf for leaf in tree.flatten(env.step(env.action_space.sample())[0]) if isinstance(leaf, np.ndarray)]
+        copies, first = copy.deepcopy(final), tree.flatten(env.reset()[0])
+    is_shared = any(np.shares_memory(a, b) for a in final for b in first)
+    if is_shared or not all(map(np.array_equal, final, copies)):
+        raise InputError(
+            "This env rewrites its observation array when it is reset, and under same-step autoreset an "
+            "AsyncVectorEnv then loses each episode's final observation. Leave out autoreset_mode, since next-step "
+            "autoreset is safe and faster, or make the env return a copy."
+        )

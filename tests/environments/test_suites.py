@@ -232,4 +232,5 @@ def test_every_doom_scenario_takes_each_of_its_actions(name):
     with made(name, [0]) as env:
         frames = [env.reset().observation]
         frames += [env.step(np.array([action])).observation for action in range(env.spec.actions.num_values)]
+    frames = [seen["observation"] if isinstance(seen, dict) else seen for seen in frames]
     assert frames[0].shape == (1, 72, 128, 3) and (frames[0] != frames[1:]).any()
