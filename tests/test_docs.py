@@ -1,4 +1,7 @@
-"""The manual's samples run, its flags exist, its links lead somewhere, and it lists the public API."""
+"""The manual's samples run, its flags exist, its links lead somewhere, and it lists the public API.
+
+The samples of the released manual, which `released_manual/` holds, still run too.
+"""
 
 import ast
 import dataclasses
@@ -13,8 +16,14 @@ from rltoolkit.cli import _flags, _main, _train
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
-SAMPLES = {name: re.findall(r"```python\n(.*?)```", text, re.DOTALL) for name, text in sorted(PAGES.items())}
-ELSEWHERE = ("docs/new-agent.md",)  # tests/agents/test_new_agent.py
+RELEASED_PAGES = {f"released {page.name}": page.read_text() for page in ROOT.glob("tests/released_manual/*.md")}
+
+
+def programs_of(pages):
+    """Each page's Python samples, in order."""
+    return {
+        name: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)) for name, text in sorted(pages.items())
+    }
 
 
 def public_modules():
@@ -44,16 +53,19 @@ def flags():
     return found
 
 
-def sample_pages():
-    for name, samples in SAMPLES.items():
-        if samples and name not in ELSEWHERE:
-            yield pytest.param(name, marks=[pytest.mark.launchpad] * ("run_distributed(" in "".join(samples)))
+def distinct_programs():
+    """A page whose samples are the same in both manuals runs once."""
+    programs = programs_of(PAGES) | programs_of(RELEASED_PAGES)
+    seen = {"", programs["docs/new-agent.md"]}  # which tests/agents/test_new_agent.py runs
+    for name, code in programs.items():
+        if code not in seen:
+            yield pytest.param(code, id=name, marks=[pytest.mark.launchpad] if "run_distributed(" in code else [])
+        seen.add(code)
 
 
-@pytest.mark.parametrize("page", list(sample_pages()))
-def test_the_samples_of_a_page_run_in_order(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("code", list(distinct_programs()))
+def test_the_samples_of_a_page_run_in_order(code, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    code = "\n".join(SAMPLES[page])
     exec(code, {"__name__": "__main__"})
     statuses = [re.search(r'"status": "(\w+)"', path.read_text())[1] for path in tmp_path.rglob("summary.json")]
     assert set(statuses) == ({"finished"} if "experiments.run_" in code else set())
@@ -71,7 +83,7 @@ def names_used(code):
 def test_samples_and_examples_use_only_public_names():
     modules = list(public_modules())
     public = {each.__name__ for each in modules} | {f"{m.__name__}.{name}" for m in modules for name in m.__all__}
-    programs = [*map("\n".join, SAMPLES.values()), *[path.read_text() for path in ROOT.glob("examples/**/*.py")]]
+    programs = [*programs_of(PAGES).values(), *[path.read_text() for path in ROOT.glob("examples/**/*.py")]]
     used = set().union(*map(names_used, programs))
     assert len(used) > 30
     assert used - public == set()
