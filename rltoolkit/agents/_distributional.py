@@ -1,10 +1,48 @@
 """Distributions of returns, and losses between them. Atoms or quantiles lie along the last axis."""
 
+import haiku as hk
 import jax
 import jax.numpy as jnp
 import optax
 
 from rltoolkit.specs import Array
+
+_FIRST_BOUND = 1e-12  # until a reward is seen
+_HEADROOM = 1.2  # a mean can only come near an end atom, so the best return must lie inside
+_UNDISCOUNTED_HORIZON = 1_000  # how often a reward is taken to recur when nothing discounts it
+
+
+def with_bound(params: hk.Params) -> hk.Params:
+    """Adds a bound on the size of returns, from which a support that the user has not set takes its ends.
+
+    It gets no gradient. It lies among a network's parameters so that it is copied, published and saved with them.
+    """
+    return {**params, "support": {"bound": jnp.float32(_FIRST_BOUND)}}
+
+
+def widened(params: hk.Params, r_t: Array, discount_t: Array) -> hk.Params:
+    """Raises the bound, if there is one, so that no target r + γz of these transitions [N] can leave it.
+
+    That takes |r| / (1 - γ), the return if the transition recurred for ever. The network's own predictions play no
+    part, so the bound and they cannot drive each other up.
+    """
+    if "support" not in params:
+        return params
+    horizon = jnp.where(discount_t < 1, 1 / (1 - discount_t), _UNDISCOUNTED_HORIZON)
+    needed = _HEADROOM * jnp.max(jnp.abs(r_t) * horizon)
+    return {**params, "support": {"bound": jnp.maximum(params["support"]["bound"], needed)}}
+
+
+def bound_of(params: hk.Params) -> Array:
+    """0 for a network whose support is fixed."""
+    return jax.lax.stop_gradient(params["support"]["bound"]) if "support" in params else 0.0
+
+
+def support_ends(v_min: float | None, v_max: float | None, bound: Array) -> tuple[Array, Array]:
+    """An end that is not set lies `bound` beyond 0, or beyond the other end if that is on the far side of 0."""
+    low = min(v_max or 0.0, 0.0) - bound if v_min is None else v_min
+    high = max(v_min or 0.0, 0.0) + bound if v_max is None else v_max
+    return low, high
 
 
 def project(support_from: Array, probabilities: Array, support_to: Array) -> Array:

@@ -50,14 +50,14 @@ def scale_to_bounds(specs: Tree, observation: Tree) -> Tree:
 
 def rescale(value: Array) -> Array:
     """h(x) = sign(x) (√(|x| + 1) − 1) + εx, which tames returns without clipping rewards (Pohlen et al., 2018)."""
-    return jnp.sign(value) * (jnp.sqrt(jnp.abs(value) + 1) - 1) + _SLOPE * value
+    return value / (jnp.sqrt(jnp.abs(value) + 1) + 1) + _SLOPE * value  # the same, but precise for tiny values too
 
 
 def unscale(scaled: Array) -> Array:
     """The inverse of `rescale`, in a form that loses no precision to cancellation."""
-    constant = jnp.abs(scaled) + 1 + _SLOPE
-    root = 2 * constant / (1 + jnp.sqrt(1 + 4 * _SLOPE * constant))
-    return jnp.sign(scaled) * (root**2 - 1)
+    slope = 1 + 2 * _SLOPE
+    root = 2 * scaled / (slope + jnp.sqrt(slope**2 + 4 * _SLOPE * jnp.abs(scaled)))  # sign(x) (√(|x| + 1) − 1)
+    return root * (jnp.abs(root) + 2)
 
 
 def greedy(scores: Array, observation: Tree) -> Array:
@@ -128,8 +128,8 @@ class Quantiles:
         """Mean returns, in the units of the rewards."""
         return (unscale(outputs) if self.rescaled else outputs).mean(axis=-1)
 
-    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array) -> Array:
-        """[N, K]: a reward, then the returns of the policy pi_t [N, A]."""
+    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array, online: Any) -> Array:
+        """[N, K]: a reward, then the returns of the policy pi_t [N, A], for a network whose form is `online`."""
         returns_t = jnp.sum(pi_t[..., None] * (unscale(outputs_t) if self.rescaled else outputs_t), axis=1)
         target = r_t[:, None] + discount_t[:, None] * returns_t
         return rescale(target) if self.rescaled else target
@@ -158,10 +158,10 @@ class Categorical:
     def q(self, outputs: Array) -> Array:
         return jnp.sum(jax.nn.softmax(outputs) * self.returns, axis=-1)
 
-    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array) -> Array:
+    def target(self, outputs_t: Array, pi_t: Array, r_t: Array, discount_t: Array, online: Any) -> Array:
         probabilities = jnp.sum(pi_t[..., None] * jax.nn.softmax(outputs_t), axis=1)
         # Rescaling only spaces the atoms unevenly. Projecting in the units of the rewards keeps the mean.
-        return project(r_t[:, None] + discount_t[:, None] * self.returns, probabilities, self.returns)
+        return project(r_t[:, None] + discount_t[:, None] * self.returns, probabilities, online.returns)
 
     def loss(self, outputs: Array, target: Array) -> tuple[Array, Array]:
         """The KL divergence is also the priority, as in Rainbow."""

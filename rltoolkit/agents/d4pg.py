@@ -6,16 +6,15 @@ from typing import Literal, NamedTuple
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from rltoolkit import networks as nets
 from rltoolkit._errors import InputError
 from rltoolkit.agents import Checked, Context, Update, param
 from rltoolkit.agents import _continuous as continuous
+from rltoolkit.agents import _distributional as distributional
 from rltoolkit.agents._actions import require_bounded_box
 from rltoolkit.agents._continuous import Networks
-from rltoolkit.agents._distributional import project
 from rltoolkit.agents._optimizers import Adam
 from rltoolkit.replay import Batch, Prioritized, Table
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
@@ -45,8 +44,10 @@ class D4PG(Checked):
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the dense layers of each network.", low=1)
 
     num_atoms: int = param(51, "Atoms in the critic's distribution of returns.", low=2)
-    v_min: float = param(-1000.0, "The lowest discounted return that the critic can express.", fixed=True)
-    v_max: float = param(1000.0, "The highest.", fixed=True)
+    v_min: float | None = param(
+        None, "The lowest discounted return that the critic can express. None: it follows the returns.", fixed=True
+    )
+    v_max: float | None = param(None, "The highest. Returns beyond an end that is set are clipped.", fixed=True)
     atom_spacing: Literal["linear", "log"] = param("log", "Even, or closer together near 0.", fixed=True)
 
     batch_size: int = param(64, "Transitions in a gradient step.", low=1)
@@ -58,17 +59,19 @@ class D4PG(Checked):
     priority_exponent: float = param(0.6, "α: 0 is uniform, 1 is proportional.", low=0)
     importance_sampling_exponent: float = param(1.0, "β: 1 undoes the bias of prioritised sampling.", low=0, high=1)
 
+    exploration_settings = ("sigma",)  # which a population tunes only when asked to
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.v_min >= self.v_max:
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise InputError(f"D4PG.v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
 
-    @property
-    def _atoms(self) -> np.ndarray:
-        """The returns that the critic's logits stand for."""
+    def _atoms(self, critic: hk.Params) -> Array:
+        """The returns that this critic's logits stand for."""
+        low, high = distributional.support_ends(self.v_min, self.v_max, distributional.bound_of(critic))
         if self.atom_spacing == "linear":
-            return np.linspace(self.v_min, self.v_max, self.num_atoms, dtype=np.float32)
-        return np.sinh(np.linspace(np.arcsinh(self.v_min), np.arcsinh(self.v_max), self.num_atoms)).astype(np.float32)
+            return jnp.linspace(low, high, self.num_atoms)
+        return jnp.sinh(jnp.linspace(jnp.arcsinh(low), jnp.arcsinh(high), self.num_atoms))
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         size = require_bounded_box(self, spec)
@@ -79,6 +82,8 @@ class D4PG(Checked):
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
         policy, (critic,) = continuous.init_params(networks, spec, key, num_critics=1)
+        if None in (self.v_min, self.v_max):
+            critic = distributional.with_bound(critic)
         adam = Adam(self.learning_rate)
         return State(policy, critic, policy, critic, adam.init(policy), adam.init(critic), jnp.int32(0))
 
@@ -107,15 +112,16 @@ class D4PG(Checked):
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         o_tm1, a_tm1, r_t, discount_t, o_t = continuous.flat_transition(batch, self.discount)
-        atoms, adam = jnp.asarray(self._atoms), Adam(self.learning_rate)
+        state = state._replace(critic=distributional.widened(state.critic, r_t, discount_t))
+        atoms, adam = self._atoms(state.critic), Adam(self.learning_rate)
 
         def distribution(policy: hk.Params, critic: hk.Params, observation: Tree) -> Array:
             action = continuous.deterministic_action(networks, policy, observation)
             return jax.nn.softmax(continuous.apply(networks.critic, critic, observation, action))
 
         # The n-step distributional Bellman operator, projected back onto the atoms.
-        z_t = r_t[:, None] + discount_t[:, None] * atoms
-        target = project(z_t, distribution(state.target_policy, state.target_critic, o_t), atoms)
+        z_t = r_t[:, None] + discount_t[:, None] * self._atoms(state.target_critic)
+        target = distributional.project(z_t, distribution(state.target_policy, state.target_critic, o_t), atoms)
         weight = 1.0
         if self.prioritized:
             weight = (batch.probability.min() / batch.probability) ** self.importance_sampling_exponent
@@ -131,6 +137,8 @@ class D4PG(Checked):
             return -jnp.mean(distribution(policy, critic, o_tm1) @ atoms)
 
         negative_q, gradients = jax.value_and_grad(policy_loss)(state.policy)
+        # The gradient of tiny returns would vanish beside Adam's ε.
+        gradients = optax.tree.scale(1 / jnp.minimum(atoms[-1] - atoms[0], 1), gradients)
         policy, policy_optimizer = adam.step(state.policy, gradients, state.policy_optimizer)
         steps = state.steps + 1
         target_policy, target_critic = optax.periodic_update(

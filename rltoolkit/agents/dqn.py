@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from rltoolkit import networks as nets
 from rltoolkit._errors import InputError
 from rltoolkit.agents import Checked, Context, Update, param
+from rltoolkit.agents import _distributional as distributional
 from rltoolkit.agents import _q_learning as ql
 from rltoolkit.agents._actions import require_one_choice
 from rltoolkit.agents._optimizers import Adam
@@ -63,8 +64,10 @@ class DQN(Checked):
         "scalar", "Predict the mean return, or its distribution in one of two forms.", fixed=True
     )
     num_atoms: int = param(51, "Atoms or quantiles in a distribution.", low=2)
-    v_min: float = param(-10.0, "The lowest categorical atom, after any rescaling.", fixed=True)
-    v_max: float = param(10.0, "The highest. Returns beyond either end are clipped.", fixed=True)
+    v_min: float | None = param(
+        None, "The lowest categorical atom, after any rescaling. None: it follows the returns.", fixed=True
+    )
+    v_max: float | None = param(None, "The highest. Returns beyond an end that is set are clipped.", fixed=True)
     noisy: bool = param(False, "Explore through learned noise on the last two layers.")
     noise_scale: float = param(0.5, "σ₀: that noise at the start.", low=0)
 
@@ -86,9 +89,11 @@ class DQN(Checked):
     final_importance_sampling_exponent: float = param(1.0, "β moves linearly to this over the run.", low=0, high=1)
     actor_priorities: bool = param(False, "With `prioritized`, new transitions get their error, not the largest.")
 
+    exploration_settings = ("epsilon_end",)  # which a population tunes only when asked to
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.v_min >= self.v_max:
+        if self.v_min is not None and self.v_max is not None and self.v_min >= self.v_max:
             raise InputError(f"DQN.v_min must be below v_max, but they are {self.v_min} and {self.v_max}.")
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
@@ -130,6 +135,8 @@ class DQN(Checked):
                 f"For one observation, a {self.head} head needs outputs of shape {needed}, but the network gives "
                 f"{found}. Change the network, or return only a Torso from network_factory."
             )
+        if self.head == "categorical" and None in (self.v_min, self.v_max):
+            params = distributional.with_bound(params)
         return ql.State(params, params, Adam(self.learning_rate).init(params), jnp.int32(0))
 
     def policy(self, state: ql.State) -> hk.Params:
@@ -150,7 +157,7 @@ class DQN(Checked):
         evaluation: bool,
     ) -> tuple[Array, Tree, Tree]:
         epsilon = self.evaluation_epsilon if evaluation else ql.exploration_rate(self, context)
-        q = self._form.q(self._outputs(networks, policy, step.observation, None if evaluation else key, 0))
+        q = self._form(policy).q(self._outputs(networks, policy, step.observation, None if evaluation else key, 0))
         if self.max_random_repeat > 1 and not evaluation:
             action, carry = ql.epsilon_z_greedy(q, step.observation, epsilon, key, carry, self.max_random_repeat)
         else:
@@ -158,12 +165,14 @@ class DQN(Checked):
         return action.reshape(-1, *networks.action_shape), carry, ()
 
     def update(self, networks: Networks, state: ql.State, batch: Batch, key: Array, context: Context) -> Update:
+        transition = self._transition(batch)
+        state = state._replace(params=distributional.widened(state.params, transition.r_t, transition.discount_t))
         weight = 1.0
         if self.prioritized:
             weight = ql.importance_weights(self, batch.probability, context)
 
         def loss(params: hk.Params) -> tuple[Array, tuple[Array, Array]]:
-            losses, priorities, q = self._losses(networks, params, state.target_params, batch, key)
+            losses, priorities, q = self._losses(networks, params, state.target_params, transition, key)
             return jnp.mean(weight * losses), (priorities, q)
 
         (value, (priorities, q)), gradients = jax.value_and_grad(loss, has_aux=True)(state.params)
@@ -175,42 +184,48 @@ class DQN(Checked):
 
     def priorities(self, networks: Networks, policy: hk.Params, batch: Batch, key: Array, context: Context) -> Array:
         """An actor has no target network, so its policy stands in for that too."""
-        return self._losses(networks, policy, policy, batch, key)[1]
+        return self._losses(networks, policy, policy, self._transition(batch), key)[1]
+
+    def _transition(self, batch: Batch) -> Transition:
+        transition = n_step_transition(batch, self.discount, self.max_abs_reward)
+        return transition._replace(a_tm1=transition.a_tm1.reshape(-1))
 
     def _losses(
-        self, networks: Networks, params: hk.Params, target_params: hk.Params, batch: Batch, key: Array
+        self, networks: Networks, params: hk.Params, target_params: hk.Params, transition: Transition, key: Array
     ) -> tuple[Array, Array, Array]:
         """Each transition's loss, priority and action value."""
-        transition = n_step_transition(batch, self.discount, self.max_abs_reward)
-        transition = transition._replace(a_tm1=transition.a_tm1.reshape(-1))
         target = self._target(networks, jax.lax.stop_gradient(params), target_params, transition, key)
         outputs = ql.select(self._outputs(networks, params, transition.o_tm1, key, 0), transition.a_tm1)
-        return *self._form.loss(outputs, target), self._form.q(outputs)
+        form = self._form(params)
+        return *form.loss(outputs, target), form.q(outputs)
 
     def _target(
         self, networks: Networks, params: hk.Params, target_params: hk.Params, transition: Transition, key: Array
     ) -> Array:
         o_tm1, a_tm1, r_t, discount_t, o_t = transition
         outputs_t = self._outputs(networks, target_params, o_t, key, 1)
-        q_t = self._form.q(self._outputs(networks, params, o_t, key, 2) if self.double_q else outputs_t)
+        online, form = self._form(params), self._form(target_params)
+        q_t = online.q(self._outputs(networks, params, o_t, key, 2)) if self.double_q else form.q(outputs_t)
         if not self.munchausen:
             pi_t = jax.nn.one_hot(ql.greedy(q_t, o_t), q_t.shape[-1])
-            return self._form.target(outputs_t, pi_t, r_t, discount_t)
+            return form.target(outputs_t, pi_t, r_t, discount_t, online)
 
         # The Munchausen target, with τ ln π clipped below at the paper's l₀ = -1.
-        tau, q_tm1 = self.entropy_temperature, self._form.q(self._outputs(networks, target_params, o_tm1, key, 3))
+        tau, q_tm1 = self.entropy_temperature, form.q(self._outputs(networks, target_params, o_tm1, key, 3))
         log_pi_tm1, log_pi_t = ql.log_softmax_policy(q_tm1, o_tm1, tau), ql.log_softmax_policy(q_t, o_t, tau)
         bonus = self.munchausen_coefficient * jnp.maximum(tau * ql.select(log_pi_tm1, a_tm1), -1)
         entropy_t = -jnp.sum(jnp.exp(log_pi_t) * log_pi_t, axis=-1)
-        return self._form.target(outputs_t, jnp.exp(log_pi_t), r_t + bonus + discount_t * tau * entropy_t, discount_t)
+        return form.target(outputs_t, jnp.exp(log_pi_t), r_t + bonus + discount_t * tau * entropy_t, discount_t, online)
 
     def _outputs(self, networks: Networks, params: hk.Params, observation: Tree, key: Array, draw: int) -> Array:
         """[B, A, K], where K is 1 for a scalar head. Each `draw` from a key has its own noise."""
         key = jax.random.fold_in(key, draw) if self.noisy and key is not None else None
         return jnp.atleast_3d(hk.transform(networks.q).apply(params, key, observation))
 
-    @property
-    def _form(self) -> ql.Quantiles | ql.Categorical:
-        if self.head == "categorical":
-            return ql.Categorical(self.value_rescaling, jnp.linspace(self.v_min, self.v_max, self.num_atoms))
-        return ql.Quantiles(self.value_rescaling, self.huber_loss_parameter)
+    def _form(self, params: hk.Params) -> ql.Quantiles | ql.Categorical:
+        """What the outputs of the network with these parameters mean."""
+        if self.head != "categorical":
+            return ql.Quantiles(self.value_rescaling, self.huber_loss_parameter)
+        bound = distributional.bound_of(params)
+        ends = distributional.support_ends(self.v_min, self.v_max, ql.rescale(bound) if self.value_rescaling else bound)
+        return ql.Categorical(self.value_rescaling, jnp.linspace(*ends, self.num_atoms))

@@ -25,7 +25,7 @@ SPEC = EnvironmentSpec(ArraySpec((2,), np.float32), ArraySpec((), np.int32, 0, A
 FORMS = {
     "scalar": {},
     "single": {"double_q": False},
-    "categorical": {"head": "categorical"},
+    "categorical": {"head": "categorical", "v_min": -10, "v_max": 10},
     "quantile": {"head": "quantile"},
     "munchausen": {"munchausen": True},
 }
@@ -156,7 +156,7 @@ def test_targets_ignore_masked_actions(form):
 @pytest.mark.parametrize("rescaled", [False, True])
 def test_truncation_bootstraps_from_the_final_observation_and_termination_does_not(form, rescaled):
     scale = ql.rescale if rescaled else np.float32
-    agent = make_agent(**FORMS[form], value_rescaling=rescaled, num_atoms=2, v_min=0, v_max=float(scale(200.0)))
+    agent = make_agent(head=form, value_rescaling=rescaled, num_atoms=2, v_min=0, v_max=float(scale(200.0)))
 
     def q(observation):
         value = jnp.broadcast_to(jnp.where(observation[:, 2:3] == 0, 100.0, 20.0), (len(observation), A))
@@ -167,7 +167,7 @@ def test_truncation_bootstraps_from_the_final_observation_and_termination_does_n
     @jax.jit
     def mean_target(batch):
         target = agent._target(dqn.Networks(q), {}, {}, n_step_transition(batch, GAMMA), KEY)
-        return agent._form.q(jnp.log(target) if form == "categorical" else target)
+        return agent._form({}).q(jnp.log(target) if form == "categorical" else target)
 
     for terminated, truncated, expected in (False, True, 19), (True, False, 1), (True, True, 1):
         batch, _ = record(Counter(1, terminated, truncated), Transitions(1), num_episodes=2)
