@@ -72,6 +72,14 @@ def default_networks(agent: Any, spec: EnvironmentSpec, torso: nets.Torso | None
     return Networks(unroll, spec.actions, (agent.recurrent_size,) * len(towers) if agent.recurrent else ())
 
 
+def unroll_length(agent: Any, num_slots: int) -> int:
+    """A batch has one unroll from each slot. If it grew with their number, the run would have too few updates."""
+    if agent.unroll_length or agent.batch_size:
+        return agent.unroll_length or agent.max_unroll_length
+    shortest = 16 if agent.recurrent else 4  # memory is learned only within an unroll
+    return min(agent.max_unroll_length, max(shortest, agent.max_batch_steps // num_slots))
+
+
 def initial_carry(networks: Networks, batch_size: int) -> tuple[Array, ...]:
     return tuple(jnp.zeros((batch_size, size)) for size in networks.carry_sizes)
 

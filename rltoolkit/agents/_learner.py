@@ -1,5 +1,6 @@
 """The one learner, which applies every agent's updates and lets no non-finite one through."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -7,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit._errors import InputError
 from rltoolkit.agents import _compile, _jax
 from rltoolkit.agents._devices import Devices
 from rltoolkit.agents._model import Model
 from rltoolkit.agents._protocol import Context
-from rltoolkit.replay import Queue
+from rltoolkit.replay import Prioritized, Queue
 from rltoolkit.replay._rows import Sample, assemble, columns
 from rltoolkit.specs import Array, Tree
 
@@ -30,7 +32,7 @@ class Learned(NamedTuple):
 class Outcome(NamedTuple):
     """What one learner step reports."""
 
-    metrics: dict[str, float]  # means over the updates applied
+    metrics: dict[str, float]  # means over the updates applied, of the values that are finite
     keys: np.ndarray  # of the windows with new priorities
     priorities: np.ndarray
     applied: list[bool]  # for each update
@@ -106,7 +108,8 @@ class Learner:
         gradient_steps += sum(applied) * self._gradient_steps
         skipped += applied.count(False)
         self.learned = Learned(state, key_data, version + any(applied), gradient_steps, skipped, valid_from)
-        metrics = dict(zip(self._metric_names, np.mean(numbers, axis=0)[2:].tolist(), strict=True)) if numbers else {}
+        means = zip(self._metric_names, np.mean(numbers, axis=0)[2:].tolist(), strict=True) if numbers else ()
+        metrics = {name: mean for name, mean in means if math.isfinite(mean)}
         lag = int(max((reported[1] for reported in numbers), default=0))
         return Outcome(metrics, np.concatenate(keys), np.concatenate(priorities), applied, lag)
 
@@ -137,8 +140,11 @@ class Learner:
             values, lags, priorities = jax.tree.map(lambda leaf: leaf[None], outputs)
         else:
             state, (values, lags, priorities) = jax.lax.scan(update, state, (batches, keys[:-1]))
-        finite = _jax.all_finite((state, values, priorities))
-        numbers = jnp.concatenate([jnp.stack([finite, lags.max()]).astype(jnp.float32), values.mean(axis=0)])
+        # No other metric can spoil an update. But clipping can turn the gradient of an infinite loss into zeros.
+        loss = values[:, self._metric_names.index("loss")] if "loss" in self._metric_names else ()
+        finite = _jax.all_finite((state, loss, priorities))
+        means = values.mean(axis=0, where=jnp.isfinite(values))
+        numbers = jnp.concatenate([jnp.stack([finite, lags.max()]).astype(jnp.float32), means])
         return self.devices.gather(_Result(state, jax.random.key_data(keys[-1]), numbers, priorities))
 
     def _update(self, state: Tree, fields: dict[str, Array], key: Array, scalars: Array) -> tuple[Tree, Any]:
@@ -154,9 +160,20 @@ class Learner:
             metrics["stale_fraction"] = (batch.mask & ~fresh).sum() / jnp.maximum(batch.mask.sum(), 1)
             batch = batch._replace(mask=fresh)
         result = model.agent.update(model.networks, state, batch, key, Context(scalars[0], scalars[1]))
+        if isinstance(sampler, Prioritized):
+            _check_priorities(result.priorities, batch.mask.shape[1])
         metrics.update(result.metrics)
         self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps
         values = jnp.stack([jnp.mean(metrics[name], dtype=jnp.float32) for name in self._metric_names])
         if isinstance(sampler, Queue):  # with nothing to learn from, an optimiser's momentum would still move it
             result = result._replace(state=_jax.where(batch.mask.any(), result.state, state))
         return result.state, (values, lag.max(), result.priorities)
+
+
+def _check_priorities(priorities: Array | None, batch_size: int) -> None:
+    if priorities is None or jnp.size(priorities) != batch_size:
+        found = "no priorities" if priorities is None else f"priorities of shape {jnp.shape(priorities)}"
+        raise InputError(
+            f"The agent's table is Prioritized, but its `update` returns {found}. Return one for each of the "
+            f"{batch_size} windows, as in Update(state, metrics, priorities), or use the sampler Uniform()."
+        )

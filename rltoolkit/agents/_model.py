@@ -26,6 +26,7 @@ class Model:
 
     Args:
         tuned: Hyperparameters that become part of the state.
+        num_slots: The env slots that it trains on, over all actors.
 
     Attributes:
         env_spec: The env's own spec.
@@ -33,8 +34,15 @@ class Model:
     """
 
     def __init__(
-        self, agent: Agent, env_spec: EnvironmentSpec, network_factory: NetworkFactory | None, tuned: Sequence[str] = ()
+        self,
+        agent: Agent,
+        env_spec: EnvironmentSpec,
+        network_factory: NetworkFactory | None,
+        tuned: Sequence[str] = (),
+        num_slots: int = 1,
     ) -> None:
+        if hasattr(agent, "sized_for"):
+            agent = agent.sized_for(num_slots)
         self.agent: Agent = Tunable(agent, list(tuned)) if tuned else agent
         self.env_spec = env_spec
         self.codec = ActionCodec(env_spec.actions)

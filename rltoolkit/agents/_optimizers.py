@@ -25,6 +25,7 @@ class Adam:
         if self.max_gradient_norm is not None:
             norm = jnp.sqrt(sum(_jax.total(leaf**2) for leaf in jax.tree.leaves(gradients)))
             scale = self.max_gradient_norm / jnp.maximum(norm, self.max_gradient_norm)
+            scale = jnp.where(jnp.isfinite(norm), scale, jnp.nan)  # a scale of 0 would drop the update unnoticed
             gradients = optax.tree.scale(scale, gradients)
         direction, state = optax.scale_by_adam(eps=self.epsilon).update(gradients, state)
         return optax.tree.add_scale(params, -self.learning_rate, direction), state

@@ -10,7 +10,7 @@ from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 class Context(NamedTuple):
     """Where the run stands, for schedules and for exploration that differs between actors."""
 
-    env_steps: Array  # [] float32, over all actors; the count outgrows int32
+    env_steps: Array  # [] float32, over all actors. In `update`: those that the learner has caught up with
     progress: Array  # [] float32, env_steps as a fraction of the run
     rank: Array = 0.0  # [B] float32 in `act`: each slot's place in [0, 1] among all the run's slots
 
@@ -31,8 +31,12 @@ class Agent(Protocol):
     An agent sees frames already stacked, discrete actions that count from 0, and bounded continuous actions
     in [-1, 1]. All its methods but `networks` and `replay` are traced by JAX.
 
-    With `Prioritized(from_actor=True)` it also needs `priorities(networks, policy, batch, key, context)`, which
-    gives [N] priorities for new windows.
+    These members are optional:
+        `priorities(networks, policy, batch, key, context)` gives [N] priorities for new windows. An agent whose
+            sampler is `Prioritized(from_actor=True)` needs it.
+        `sized_for(num_slots)` returns the agent to train when the run has this many env slots.
+        `greedy_evaluation` is a field that `act` follows. If it is None, the policy is evaluated with both values.
+        `exploration_settings` names the hyperparameters that a population tunes only when asked to.
     """
 
     def networks(self, spec: EnvironmentSpec, torso: Any = None) -> Any:

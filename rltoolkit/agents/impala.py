@@ -53,17 +53,27 @@ class IMPALA(Checked):
     recurrent: bool = param(False, "Put a GRU after the torso.")
     recurrent_size: int = param(64, "The GRU's width.", low=1)
     initial_std: float = param(0.6, "Of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7)
-    greedy_evaluation: bool = param(True, "Evaluate the likeliest action, not a sample.")
+    greedy_evaluation: bool | None = param(
+        None, "Evaluate the likeliest action, or else a sample. None: both, and the sample if it is clearly better."
+    )
 
-    unroll_length: int = param(20, "Steps in an unroll.", low=1)
+    unroll_length: int | None = param(None, "Steps in an unroll. None: the most within the next two limits.", low=1)
+    max_unroll_length: int = param(20, "The length of an unroll while there are few envs.", low=1)
+    max_batch_steps: int = param(640, "With more envs, unrolls shrink to keep this many steps in a batch.", low=1)
     batch_size: int | None = param(None, "Unrolls in an update. None: one from each env of the run.", low=1)
     max_lag: int = param(32, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
+
+    exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
+
+    def sized_for(self, num_slots: int) -> "IMPALA":
+        return dataclasses.replace(self, unroll_length=_actor_critic.unroll_length(self, num_slots))
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         return _actor_critic.default_networks(self, spec, torso)
 
     def replay(self, spec: EnvironmentSpec) -> Table:
-        return Table(windows=Unrolls(self.unroll_length), sampler=Queue(self.max_lag), batch_size=self.batch_size)
+        windows = Unrolls(self.unroll_length or self.max_unroll_length)
+        return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
         policy = _actor_critic.initial_policy(self, networks, spec, key)
@@ -86,7 +96,8 @@ class IMPALA(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Tree, Tree, Tree]:
-        return _actor_critic.act(networks, policy, carry, step, key, greedy=evaluation and self.greedy_evaluation)
+        greedy = evaluation and self.greedy_evaluation is not False
+        return _actor_critic.act(networks, policy, carry, step, key, greedy)
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         gradients, (returns, metrics) = jax.grad(self._loss, has_aux=True)(state.policy.params, networks, state, batch)

@@ -71,19 +71,29 @@ class PPO(Checked):
     recurrent: bool = param(False, "Put a GRU after the torso.")
     recurrent_size: int = param(64, "The GRU's width.", low=1)
     initial_std: float = param(0.6, "Of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7)
-    greedy_evaluation: bool = param(True, "Evaluate the likeliest action, not a sample.")
+    greedy_evaluation: bool | None = param(
+        None, "Evaluate the likeliest action, or else a sample. None: both, and the sample if it is clearly better."
+    )
 
-    unroll_length: int = param(64, "Steps in an unroll.", low=1)
+    unroll_length: int | None = param(None, "Steps in an unroll. None: the most within the next two limits.", low=1)
+    max_unroll_length: int = param(64, "The length of an unroll while there are few envs.", low=1)
+    max_batch_steps: int = param(1_024, "With more envs, unrolls shrink to keep this many steps in a batch.", low=1)
     batch_size: int | None = param(None, "Unrolls in an update. None: one from each env of the run.", low=1)
     num_minibatches: int = param(4, "Gradient steps in an epoch. If recurrent, at most one for each unroll.", low=1)
     num_epochs: int = param(4, "Passes over each batch.", low=1)
     max_lag: int = param(2, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
 
+    exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
+
+    def sized_for(self, num_slots: int) -> "PPO":
+        return dataclasses.replace(self, unroll_length=_actor_critic.unroll_length(self, num_slots))
+
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         return _actor_critic.default_networks(self, spec, torso)
 
     def replay(self, spec: EnvironmentSpec) -> Table:
-        return Table(windows=Unrolls(self.unroll_length), sampler=Queue(self.max_lag), batch_size=self.batch_size)
+        windows = Unrolls(self.unroll_length or self.max_unroll_length)
+        return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
         policy = _actor_critic.initial_policy(self, networks, spec, key)
@@ -106,7 +116,8 @@ class PPO(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Tree, Tree, Tree]:
-        return _actor_critic.act(networks, policy, carry, step, key, greedy=evaluation and self.greedy_evaluation)
+        greedy = evaluation and self.greedy_evaluation is not False
+        return _actor_critic.act(networks, policy, carry, step, key, greedy)
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         learning_rate = self.learning_rate * (1 + context.progress * (self.final_learning_rate_scale - 1))

@@ -46,6 +46,9 @@ class SAC(Checked):
     target_entropy: float | None = param(
         None, "What a learned temperature aims for, with actions in [-1, 1]. None: -1 for each element."
     )
+    greedy_evaluation: bool | None = param(
+        None, "Evaluate the likeliest action, or else a sample. None: both, and the sample if it is clearly better."
+    )
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the dense layers of each network.", low=1)
 
     batch_size: int = param(64, "Transitions in a gradient step.", low=1)
@@ -84,10 +87,11 @@ class SAC(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Array, Tree, Tree]:
-        if evaluation:
+        if evaluation and self.greedy_evaluation is not False:
             action = jnp.tanh(_gaussian(networks, policy, step.observation)[0])
         else:
             action, _ = _sample(networks, policy, step.observation, key)
+        if not evaluation:
             action = continuous.uniform_at_first(action, key, context, self.min_replay_size)
         return action.reshape(-1, *networks.action_shape), carry, ()
 

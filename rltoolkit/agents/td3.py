@@ -50,6 +50,8 @@ class TD3(Checked):
     samples_per_insert: float = param(64.0, "Transitions sampled for each one collected.", above=0)
     num_sgd_steps_per_step: int = param(32, "Gradient steps between publications of the policy.", low=1)
 
+    exploration_settings = ("sigma",)  # which a population tunes only when asked to
+
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
         return continuous.default_networks(spec, torso, self.hidden_sizes, require_bounded_box(self, spec), 1)
 

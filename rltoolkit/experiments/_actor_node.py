@@ -17,6 +17,7 @@ from rltoolkit.experiments._inference_node import Remote
 from rltoolkit.experiments._messages import ActorReport, EpisodeReport, Turn
 from rltoolkit.experiments._plan import LOCAL, Plan, seeds
 from rltoolkit.experiments._player import Player
+from rltoolkit.experiments._population._rules import RATING
 from rltoolkit.experiments._population._seating import Seating
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.replay import Prioritized
@@ -30,7 +31,7 @@ def make_environment(
     """One node's envs. Staggered starts take their places in one line, in the order of `env_index`."""
     interval = config.env_start_interval
     time.sleep(interval * (bool(first_index) if plan.launcher == LOCAL else first_index))
-    env = make_batch(config.environment_factory, env_seeds, first_index, evaluation, interval)
+    env = make_batch(config.environment_factory, env_seeds, first_index, evaluation, interval, plan.spec)
     if (env.spec, env.seats) != (plan.spec, plan.seats) or not (
         evaluation or env.num_envs == plan.num_envs * plan.seats
     ):
@@ -52,7 +53,7 @@ class ActorNode:
         self._name, self._plan, self._coordinator, rules = f"actor_{index}", plan, coordinator, plan.rules
         own_seeds = seeds(config.seed, self._name, coordinator.join(self._name), 1 + plan.num_envs + rules.players)
         seed, env_seeds, others = own_seeds[0], own_seeds[1 : 1 + plan.num_envs], own_seeds[1 + plan.num_envs :]
-        model = Model(config.agent, plan.spec, config.network_factory, rules.tuned)
+        model = Model(config.agent, plan.spec, config.network_factory, rules.tuned, plan.num_slots)
         if plan.inference_node:
             sources: list[Any] = [Remote(policies, index) for _ in range(rules.players)]
         else:
@@ -121,7 +122,7 @@ class ActorNode:
                 own = {name: float(values[slot]) for name, values in scalars if math.isfinite(values[slot])}
                 self._episodes.append(EpisodeReport(player, version, episode_return, length, own))
         if self._seating:
-            for game in self._seating.ended if self._plan.rules.opponents != "self" else ():
+            for game in self._seating.ended if self._plan.rules.objective == RATING else ():
                 seats = zip([self._seating.owners[slot] for slot in game.slots], game.returns, strict=True)
                 self._games.append([EpisodeReport(player, version, won, 0, {}) for (player, version), won in seats])
             self._seating.ended.clear()

@@ -23,7 +23,7 @@ class Settings(Checked):
     )
     eval_every: int = param(0, "Env steps between evaluations. 0: at the end only.", low=0)
     eval_episodes: int = param(10, "Episodes in each evaluation.", low=0)
-    eval_max_steps: int = param(100_000, "An evaluation episode is cut off after this many steps.", low=1)
+    eval_max_steps: int = param(100_000, "An evaluation episode is cut off after this many steps of each seat.", low=1)
     checkpoint_every: float = param(300.0, "Seconds between checkpoints.", above=0)
     checkpoint_replay: bool = param(True, "Save replay too. Without it, a resumed run refills replay first.")
     keep_checkpoints: int = param(3, "How many of the latest checkpoints to keep.", low=1)
@@ -44,13 +44,17 @@ class Settings(Checked):
         0.3, "The share of members at the bottom that may copy one of the same share at the top.", low=0, high=0.5
     )
     tune: tuple[str, ...] | None = param(
-        None, "What a population tunes, each as NAME, NAME:LOW:HIGH or reward.KEY:LOW:HIGH. None: all that it can."
+        None, "What a population tunes, each as NAME, NAME:LOW:HIGH or reward.KEY:LOW:HIGH. None: all but exploration."
     )
     objective: str | None = param(
-        None, "What ranks members: episode_return, rating, info/KEY or episode/KEY. None: rating if they meet in games."
+        None,
+        "What ranks members: episode_return, rating, info/KEY or episode/KEY. None: episode_return, or rating if "
+        "opponents is members or past.",
     )
-    opponents: Literal["self", "members", "past"] = param(
-        "self", "Who takes the other seats of a multi-agent game: the same policy, other members, or frozen versions."
+    opponents: Literal["self", "mixed", "members", "past"] | None = param(
+        None,
+        "Who takes the other seats of a multi-agent game: the same policy, any members, other members, or frozen "
+        "versions. None: mixed in a population, else self.",
     )
 
     replay_shards: int = param(1, "When distributed: replay nodes, each with an equal part of the table.", low=1)

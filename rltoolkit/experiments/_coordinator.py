@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rltoolkit._errors import RunError
-from rltoolkit.experiments import _run_folder
+from rltoolkit.experiments import _health, _run_folder
 from rltoolkit.experiments._archive import Archive
 from rltoolkit.experiments._ledger import Ledger
 from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport, LearnerSnapshot, Turn
@@ -25,8 +25,8 @@ Answer = Turn | Waiting | Status
 class Coordinator:
     """Every other node asks it for a turn, and reports on the last turn in the same call.
 
-    A run trains to the step limit, lets the learner pay off its debt, evaluates the final policy, saves a
-    checkpoint and writes its summary. `stop` skips to the checkpoint.
+    A run trains to the step limit, lets the learner pay off its debt, saves a checkpoint, evaluates the final
+    policy and writes its summary. `stop` skips to the checkpoint, and leaves out the evaluation.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class Coordinator:
         # that far behind for ever, so the queue is emptied as soon as no node is using it.
         self._queue_is_miscounted = False
         self._selecting = False
-        self._final_evaluation: Turn | None = None
+        self._final_evaluation: Turn | None = None  # set once the last checkpoint is whole
         self._ending: tuple[str, str | None] | None = None  # status and error
         self._save_at_end, self._closed = True, False
         self._saved_at, self._saved = time.monotonic(), self._position()
@@ -107,7 +107,7 @@ class Coordinator:
             remaining = self._settings.max_num_actor_steps - self._counters.actor_steps
             if remaining <= 0:
                 return Status.DONE
-            if not {"learner", "replay"} <= self._joined:
+            if not self._has_started():
                 return Waiting("the learner to start")
             if pause := self._pause():
                 return pause
@@ -126,9 +126,11 @@ class Coordinator:
         with self._lock:
             if report:
                 if learner == 0 and not self._ending:
-                    self._ledger.add_learning(report)
+                    self._ledger.add_learning(report, self._turns.share_of_debt(report.member))
                 self._turns.finish_lesson(learner)
                 self._lock.notify_all()
+                if not all(report.applied) and not self._ending:
+                    _health.check_updates(self._counters.players[: self._plan.rules.members])
             patience = 0 if report or self._plan.launcher == LOCAL else 0.2
             if answer := self._lock.wait_for(lambda: self._lesson_for(learner), patience):
                 return answer
@@ -141,8 +143,7 @@ class Coordinator:
             if self._ending:
                 return Status.DONE
             counters, every = self._counters, self._settings.eval_every
-            if self._has_trained() and self._selection.is_current:
-                self._final_evaluation = self._ledger.turn(member=counters.best_member)
+            if self._final_evaluation:
                 return self._final_evaluation
             due = every and counters.actor_steps // every > counters.evaluated_at // every
             if due and counters.actor_steps < self._settings.max_num_actor_steps:
@@ -179,9 +180,8 @@ class Coordinator:
             self._selecting = resting and (self._selection.is_due or (trained and not self._selection.is_current))
         if self._selecting:
             return self._select(final=trained)
-        if trained and not self._settings.eval_episodes:
-            self.stop("finished")
-            return Status.WORKED
+        if trained:
+            return self._end_training()
         if self._queue_is_miscounted and not (self._turns.budgets or self._turns.lesson):
             self._shards[0].clear()
             with self._lock:
@@ -202,7 +202,7 @@ class Coordinator:
     def _lesson_for(self, learner: int) -> Turn | Status | None:
         turns = self._turns
         if not (turns.lesson or self._ending or self._pause()) and (member := turns.neediest_member()) is not None:
-            turns.lesson = self._ledger.turn(member=member)
+            turns.lesson = self._ledger.turn(member=member, learning=True)
         return turns.lesson_for(learner) or (Status.DONE if self._ending else None)
 
     def _pause(self) -> Waiting | None:
@@ -225,6 +225,23 @@ class Coordinator:
             self._lock.notify_all()
         return Status.WORKED
 
+    def _end_training(self) -> Status | Waiting:
+        """Saves the work before the final evaluation, which may be long, and refuses to score a run that failed."""
+        if self._final_evaluation:
+            return Waiting("the final evaluation")
+        with self._lock:
+            self._archive.write_metrics(self._ledger.take_line(self._turns.replay_size(), final=True))
+        if self._archive.is_saving() or self._save():
+            time.sleep(0.002)
+            return Status.WORKED
+        with self._lock:
+            _health.check_result(self._plan, self._counters, self._ledger.stale_fraction)
+            if self._settings.eval_episodes:
+                self._final_evaluation = self._ledger.turn(member=self._counters.best_member)
+            else:
+                self.stop("finished")
+        return Status.WORKED
+
     def _finish(self, status: str, error: str | None) -> Status | Waiting:
         try:
             if self._save_at_end and self._archive.is_saving():
@@ -235,7 +252,7 @@ class Coordinator:
             if self._save_at_end and self._save():
                 return Status.WORKED
             self._archive.write_summary(self._ledger.summary(status, error))
-            self._notices += self._ledger.warnings() if status == "finished" else []
+            self._notices += self._ledger.remarks() if status == "finished" else []
         except RunError as problem:
             if status != "failed":
                 raise
@@ -249,7 +266,7 @@ class Coordinator:
         """Starts a checkpoint, if there is anything new to save."""
         with self._lock:
             self._saved_at = time.monotonic()
-            if self._saved == self._position() or self._selecting or not {"learner", "replay"} <= self._joined:
+            if self._saved == self._position() or self._selecting or not self._has_started():
                 return False
             for member, pacing in zip(self._counters.players, self._turns.pacing, strict=False):
                 member.debt = pacing.debt
@@ -280,6 +297,8 @@ class Coordinator:
         self._selection.add(report)
         self._lock.notify_all()
         self._archive.write_metrics(self._ledger.take_line(self._turns.replay_size()))
+        if self._counters.unseen_terms:
+            _health.check_reward_terms(self._plan, self._counters, self._ledger.new_steps)
 
     def _record_decisions(self, decisions: list[Decision]) -> None:
         if self._plan.rules.members > 1:
@@ -289,16 +308,20 @@ class Coordinator:
     def _record_evaluation(self, report: EvaluatorReport) -> None:
         line = self._ledger.add_evaluation(report)
         self._archive.write_metrics(line)
-        self._archive.offer_best(line, report.policy)
-        if report.cut_off:
-            self._notices.append(f"{report.cut_off} evaluation episodes were cut off at eval_max_steps.")
+        self._archive.offer_best(line | {"eval_mode": report.mode}, report.policy)
+        if line["eval_cut_off"]:
+            self._notices.append(f"{line['eval_cut_off']} evaluation episodes were cut off at eval_max_steps.")
         if report.turn == self._final_evaluation:
+            self._archive.amend(copy.deepcopy(self._counters))  # the last checkpoint knows nothing of this evaluation
             self._ending = "finished", None
 
     def _has_trained(self) -> bool:
         turns = self._turns
         acted = self._counters.actor_steps >= self._settings.max_num_actor_steps and not turns.budgets
-        return acted and not turns.lesson and turns.neediest_member() is None and "replay" in self._joined
+        return acted and not turns.lesson and turns.neediest_member() is None and self._has_started()
+
+    def _has_started(self) -> bool:
+        return {"learner", "replay"} <= self._joined
 
     def _position(self) -> tuple[int, ...]:
         counters = self._counters

@@ -15,6 +15,9 @@ class PlayerCounters:
     learner_steps: int = 0
     skipped_updates: int = 0
     skipped_in_a_row: int = 0
+    recent_updates: float = 0.0  # a count in which older updates weigh less
+    recent_skipped: float = 0.0  # the part of that count that was not finite
+    steps_behind: float = 0.0  # env steps of the run that its learner has yet to learn from
     max_priority: float = 1.0
     debt: float = 0.0
     copied_at: int = 0  # the version that it got when it last copied another
@@ -30,6 +33,8 @@ class Counters:
     policy_lag_max: int = 0
     seconds: float = 0.0  # of training, over all launches
     evaluated_at: int = 0
+    eval_mode: str | None = None  # how a stochastic policy played best in the latest evaluation
+    unseen_terms: list[str] = dataclasses.field(default_factory=list)  # reward weights' keys that no env has given
     metrics_bytes: int = 0
     recent_returns: list[float] = dataclasses.field(default_factory=list)
     incarnations: dict[str, int] = dataclasses.field(default_factory=dict)  # times that each node has started

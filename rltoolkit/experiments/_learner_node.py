@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from rltoolkit._errors import RunError
 from rltoolkit.agents import _jax
 from rltoolkit.agents._learner import Learned, Learner
 from rltoolkit.agents._model import Model
@@ -20,8 +19,6 @@ from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.experiments._population._selection import Copy
 from rltoolkit.launch._graph import Status, Waiting
 from rltoolkit.specs import Tree
-
-MAX_SKIPPED_IN_A_ROW = 20
 
 
 class Published:
@@ -49,7 +46,7 @@ class LearnerNode:
         self._plan, self._index, self._coordinator = plan, index, coordinator
         if plan.num_learners > 1:
             _learner_group.join(plan, index, coordinator)
-        self._model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
+        self._model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned, plan.num_slots)
         player_seeds = seeds(config.seed, "learner", 0, plan.rules.players)
         self._learner = Learner(self._model, plan.batch_size // plan.num_learners, player_seeds[0])
         self._learned: dict[int, Learned] = {}
@@ -58,7 +55,6 @@ class LearnerNode:
             self._keep(player, self._restore(player, seed))
         self._replays = [_replay_node.reader(plan, shards, member) for member in range(plan.rules.members)]
         self._turn: Turn | None = None
-        self._skipped_in_a_row = [0] * plan.rules.members
         if index == 0:
             coordinator.join("learner")
 
@@ -68,12 +64,6 @@ class LearnerNode:
             return turn
         answer = self._coordinator.learner_turn(self._index, self._learn(turn))
         self._turn = answer if isinstance(answer, Turn) else None
-        # While any member can learn, a selection will replace those that cannot.
-        if min(self._skipped_in_a_row) >= MAX_SKIPPED_IN_A_ROW:
-            raise RunError(
-                f"{min(self._skipped_in_a_row)} updates in a row had a loss or gradient that was not finite. None was "
-                "applied, so the last checkpoint is good. Lower the learning rate, or scale rewards and observations."
-            )
         return Status.WORKED
 
     def close(self) -> None:
@@ -94,8 +84,6 @@ class LearnerNode:
         own = self._learned[order.player]
         state = self._with_values(self._learned[order.donor].state, order.values)
         self._keep(order.player, own._replace(state=state, version=own.version + 1, valid_from=own.version + 1))
-        if order.player < self._plan.rules.members:
-            self._skipped_in_a_row[order.player] = 0
         return own.version + 1
 
     def _restore(self, player: int, seed: int) -> Learned:
@@ -122,12 +110,9 @@ class LearnerNode:
         learned = time.perf_counter()
         if len(outcome.keys):
             replay.update_priorities(outcome.keys, outcome.priorities)
-        for applied in outcome.applied:
-            self._skipped_in_a_row[member] = 0 if applied else self._skipped_in_a_row[member] + 1
         seconds = {"learner": learned - sampled, "replay": sampled - started + time.perf_counter() - learned}
         counts, max_priority = _counts(self._learned[member]), float(outcome.priorities.max(initial=0))
-        streak = self._skipped_in_a_row[member]
-        return LearnerReport(member, counts, outcome.metrics, outcome.lag, streak, max_priority, seconds)
+        return LearnerReport(member, counts, outcome.metrics, outcome.lag, outcome.applied, max_priority, seconds)
 
     def _keep(self, player: int, learned: Learned) -> None:
         self._learned[player] = learned

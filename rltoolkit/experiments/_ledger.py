@@ -5,7 +5,7 @@ import statistics
 import time
 from typing import Any
 
-from rltoolkit.experiments import _files
+from rltoolkit.experiments import _files, _health
 from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport, PlayerNews, Turn
 from rltoolkit.experiments._plan import Plan
@@ -22,7 +22,6 @@ class Ledger:
         self.counters = counters
         self.policy_lag = 0
         self.evaluation: dict[str, Any] = {}
-        self._eval_returns: list[float] | None = None
         self._batches, self._stale = 0, 0.0
         self._plan, self._members = plan, counters.players[: plan.rules.members]
         self._unseen_terms: set[str] | None = None  # by every actor that has reported
@@ -40,7 +39,11 @@ class Ledger:
     def add_acting(self, report: ActorReport) -> None:
         counters, earlier = self.counters, self._unseen_terms
         counters.actor_steps += report.steps
-        self._unseen_terms = report.unseen_terms & (report.unseen_terms if earlier is None else earlier)
+        for member in self._members:
+            member.steps_behind += report.steps
+        if earlier is None or earlier:
+            self._unseen_terms = report.unseen_terms if earlier is None else report.unseen_terms & earlier
+            counters.unseen_terms = sorted(self._unseen_terms)
         counters.episodes += len(report.episodes)
         returns = [episode.episode_return for episode in report.episodes]
         counters.recent_returns = (counters.recent_returns + returns)[-100:]
@@ -55,10 +58,12 @@ class Ledger:
             self._add_lag(max(own.version - used for own, used in zip(self._members, report.versions, strict=True)))
         self._add_time("actor", report.seconds)
 
-    def add_learning(self, report: LearnerReport) -> None:
+    def add_learning(self, report: LearnerReport, share_of_debt: float) -> None:
+        """An update that pays a share of the learner's debt catches up on the same share of the steps."""
         member = self._members[report.member]
+        member.steps_behind *= 1 - share_of_debt
         member.version, member.learner_steps, member.skipped_updates = report.counts
-        member.skipped_in_a_row = report.skipped_in_a_row
+        _health.count_updates(member, report.applied)
         member.max_priority = max(member.max_priority, report.max_priority)
         for name, value in report.metrics.items():
             self._since_line[f"learner/{name}"].append(value)
@@ -70,14 +75,21 @@ class Ledger:
 
     def add_evaluation(self, report: EvaluatorReport) -> dict[str, Any]:
         """Returns its line of metrics."""
-        self.evaluation = {
-            "eval_return_mean": statistics.fmean(report.returns),
-            "eval_return_std": statistics.pstdev(report.returns),
-            "eval_length_mean": statistics.fmean(report.lengths),
-            "eval_episodes": len(report.returns),
+        score = report.scores[report.mode]
+        numbers = {
+            "eval_return_mean": statistics.fmean(score.returns),
+            "eval_return_std": statistics.pstdev(score.returns),
+            "eval_length_mean": statistics.fmean(score.lengths),
+            "eval_episodes": len(score.returns),
+            "eval_cut_off": score.cut_off,
         }
-        self.counters.evaluated_at, self._eval_returns = report.turn.actor_steps, report.returns
-        line = {"actor_steps": report.turn.actor_steps, "seconds": self.counters.seconds, **self.evaluation}
+        self.evaluation = {"eval_returns": score.returns}
+        if report.mode:
+            numbers |= {f"eval_{mode}_return_mean": statistics.fmean(s.returns) for mode, s in report.scores.items()}
+            self.evaluation["eval_mode"] = report.mode
+        self.evaluation |= numbers
+        self.counters.evaluated_at, self.counters.eval_mode = report.turn.actor_steps, report.mode
+        line = {"actor_steps": report.turn.actor_steps, "seconds": self.counters.seconds, **numbers}
         return line | ({"eval_member": report.turn.member} if len(self._members) > 1 else {})
 
     def add_decisions(self, decisions: list[Decision]) -> None:
@@ -85,8 +97,10 @@ class Ledger:
             action = each.decision if each.donor is None else f"copied {each.donor}"
             self._rulings.append(Ruling(each.period, each.member, each.score, action, each.hyperparameters))
 
-    def turn(self, budget: int = 0, member: int = 0) -> Turn:
+    def turn(self, budget: int = 0, member: int = 0, learning: bool = False) -> Turn:
         steps, players = self.counters.actor_steps, self.counters.players
+        if learning:
+            steps -= round(players[member].steps_behind)
         news = [PlayerNews(each.version, each.max_priority, reward_weights(each.values)) for each in players]
         progress = min(1.0, steps / self._plan.settings.max_num_actor_steps)
         return Turn(steps, progress, news, len(self._members), budget, member)
@@ -104,20 +118,13 @@ class Ledger:
             rulings=tuple(self._rulings),
         )
 
-    def warnings(self) -> list[str]:
-        """What makes a finished run worth less than it seems."""
+    def remarks(self) -> list[str]:
+        """How a finished run could have used its steps better. Its results hold."""
         found = []
         if self.stale_fraction > 0.1:
             found.append(f"{self.stale_fraction:.0%} of the steps were too stale to learn from. Raise max_lag.")
-        if not all(member.learner_steps for member in self._members):
-            whose = "the first update" if len(self._members) == 1 else "every member had made an update"
-            found.append(f"The run ended before {whose}. Raise num_steps, or lower min_replay_size.")
-        if len(self._members) > 1 and not any(member.standing for member in self._members):
-            found.append("No member has a result to be ranked by, so member 0 stands for the run. Raise num_steps.")
-        elif len(self._members) > 1 and self._plan.rules.fraction and not self.counters.copies:
+        if len(self._members) > 1 and self._plan.rules.fraction and not self.counters.copies:
             found.append("No member ever copied another, so this was a random search. population.jsonl says why.")
-        if self._unseen_terms:
-            found.append(f"reward_weights names {min(self._unseen_terms)!r}, which was never in the env's info.")
         return found
 
     def take_line(self, replay_size: int, final: bool = False) -> dict[str, Any] | None:
@@ -142,6 +149,11 @@ class Ledger:
         return line
 
     @property
+    def new_steps(self) -> int:
+        """Env steps since this launch."""
+        return self.counters.actor_steps - self._resumed_from
+
+    @property
     def learner_steps(self) -> int:
         return sum(member.learner_steps for member in self._members)
 
@@ -158,7 +170,6 @@ class Ledger:
     def summary(self, status: str, error: str | None) -> dict[str, Any]:
         counters, plan = self.counters, self._plan
         seconds = counters.seconds - self._earlier_seconds
-        final_evaluation = {**self.evaluation, "eval_returns": self._eval_returns}
         shares = _timing.shares(self._spent, {"actor": plan.num_actors, "learner": 1}, seconds)
         return {
             "format_version": _files.FORMAT_VERSION,
@@ -169,11 +180,11 @@ class Ledger:
             "skipped_updates": sum(member.skipped_updates for member in self._members),
             "episodes": counters.episodes,
             "seconds": counters.seconds,
-            "steps_per_second": (counters.actor_steps - self._resumed_from) / seconds if seconds else 0.0,
+            "steps_per_second": self.new_steps / seconds if seconds else 0.0,
             "train_return_mean": self.recent_return,
             "eval_return_mean": None,
             "eval_returns": None,
-            **(final_evaluation if status == "finished" else {}),
+            **(self.evaluation if status == "finished" else {}),
             "population": plan.rules.members,
             "best_member": counters.best_member,
             "policy_lag_max": counters.policy_lag_max,

@@ -14,7 +14,7 @@ class PlayerNews(NamedTuple):
 class Turn(NamedTuple):
     """Leave to work, with where the run stands."""
 
-    actor_steps: int
+    actor_steps: int  # for a learner: those that it has learned from, so that its schedules follow its own updates
     progress: float
     players: list[PlayerNews]
     members: int
@@ -58,7 +58,7 @@ class LearnerReport(NamedTuple):
     counts: LearnerCounts
     metrics: dict[str, float]
     lag: int
-    skipped_in_a_row: int
+    applied: list[bool]  # for each update, whether it was finite
     max_priority: float
     seconds: dict[str, float]
 
@@ -71,9 +71,16 @@ class LearnerSnapshot(NamedTuple):
     policy: Arrays
 
 
+class Score(NamedTuple):
+    """The episodes of one evaluation."""
+
+    returns: list[float]
+    lengths: list[float]
+    cut_off: int  # episodes that reached eval_max_steps
+
+
 class EvaluatorReport(NamedTuple):
     turn: Turn
-    returns: list[float]
-    lengths: list[int]
-    cut_off: int  # episodes that reached eval_max_steps
+    scores: dict[str | None, Score]  # for each way in which the policy played
+    mode: str | None  # the way to report
     policy: Arrays

@@ -6,7 +6,7 @@ import pathlib
 import time
 
 from rltoolkit._errors import InputError
-from rltoolkit.agents import _registry
+from rltoolkit.agents import Agent, _registry
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import _factory
 from rltoolkit.experiments import _launchers, _record, _resources
@@ -15,12 +15,18 @@ from rltoolkit.experiments._plan import LOCAL, Plan, seeds
 from rltoolkit.experiments._population import _rules
 from rltoolkit.launch._watchdog import Watchdog
 from rltoolkit.monitoring import _loggers
-from rltoolkit.replay import Prioritized, Queue, Unrolls
+from rltoolkit.replay import Episodes, Prioritized, Queue, Unrolls
 from rltoolkit.specs import EnvironmentSpec
 
 
-def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_cluster: bool = False) -> Plan:
-    """Touches no file."""
+def make_plan(
+    config: ExperimentConfig,
+    launcher: str,
+    num_actors: int = 1,
+    on_cluster: bool = False,
+    stored_spec: EnvironmentSpec | None = None,
+) -> Plan:
+    """Touches no file. `stored_spec` is that of the run to resume, whose observation offsets must be kept."""
     if not isinstance(config, ExperimentConfig):
         raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
     if type(num_actors) is not int or num_actors < 1:
@@ -29,11 +35,12 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
     _loggers.check(config.loggers)
     with Watchdog(config._limits(num_envs=3)) as watchdog:
         watchdog.starting("The first env")
-        spec, num_envs, seats, footprint = _probe(config, num_actors)
+        spec, num_envs, seats, footprint = _probe(config, num_actors, stored_spec)
     rules, distributed = _rules.read(config, config.agent, seats), launcher != LOCAL
     if rules.objective.startswith("episode/") and not config.episode_observers:
         raise InputError(f"The objective {rules.objective} must come from an observer. Add one to episode_observers.")
-    model = Model(config.agent, spec, config.network_factory, rules.tuned)
+    num_slots = num_actors * rules.lanes(0, num_envs, seats)
+    model = Model(config.agent, spec, config.network_factory, rules.tuned, num_slots)
     plan = Plan(
         settings=config._settings(),
         workdir=_workdir(config),
@@ -55,6 +62,7 @@ def make_plan(config: ExperimentConfig, launcher: str, num_actors: int = 1, on_c
     _check_sizes(plan)
     _check_nodes(plan)
     _resources.check(plan, footprint)
+    _check_length(plan, config.agent)
     # A queue may pack as many unrolls together as divide both every write and every draw.
     group = math.gcd(plan.lanes(), plan.learner_windows // plan.num_learners)
     return dataclasses.replace(plan, schema=plan.schema._replace(group=group))
@@ -66,11 +74,14 @@ def _workdir(config: ExperimentConfig) -> pathlib.Path:
     return pathlib.Path(config.workdir or fresh).expanduser().absolute()
 
 
-def _probe(config: ExperimentConfig, num_actors: int) -> tuple[EnvironmentSpec, int, int, _resources.Footprint]:
+def _probe(
+    config: ExperimentConfig, num_actors: int, stored_spec: EnvironmentSpec | None
+) -> tuple[EnvironmentSpec, int, int, _resources.Footprint]:
     """The envs' spec, their number in each actor, the seats of each, and what each costs."""
     factory, before = config.environment_factory, _resources.current_footprint()
     unused_index = (num_actors + 1) * (config.num_envs or 1)
-    with _factory.probe(factory, seeds(config.seed, "probe", 0, 2), unused_index, config.env_start_interval) as env:
+    probe_seeds = seeds(config.seed, "probe", 0, 2)
+    with _factory.probe(factory, probe_seeds, unused_index, config.env_start_interval, stored_spec) as env:
         spec, size, seats = env.spec, env.num_envs // env.seats, env.seats
         costs = zip(before, _resources.current_footprint(), strict=True)
         footprint = _resources.Footprint(*[max(0, math.ceil((new - old) / (2 * size))) for old, new in costs])
@@ -102,6 +113,24 @@ def _check_sizes(plan: Plan) -> None:
         raise InputError(
             f"A batch of {plan.batch_size:,} is larger than replay, which holds {table.capacity:,}. "
             "Lower batch_size or raise max_replay_size."
+        )
+
+
+def _check_length(plan: Plan, agent: Agent) -> None:
+    """Refuses a run that would end before every member has made an update."""
+    table = plan.table
+    windows = table.min_size + math.ceil(plan.learner_windows / table.samples_per_insert)
+    if table.is_queue:  # all of an actor's unrolls end together
+        windows = math.ceil(windows / plan.lanes()) * plan.lanes()
+    stride = 1 if isinstance(table.windows, Episodes) else table.windows.stride  # an episode may be short
+    unfinished = plan.num_slots * (table.windows.length - table.windows.stride)  # steps whose windows are still open
+    needed, steps = plan.rules.members * (windows * stride + unfinished), plan.settings.max_num_actor_steps
+    if steps < needed:
+        causes = ["unroll_length", "batch_size"] if table.is_queue else ["min_replay_size"]
+        own = [name for name in causes if hasattr(agent, name)]
+        raise InputError(
+            f"A run of {steps:,} steps would end before its first update, which needs {needed:,}. Raise num_steps "
+            "(max_num_actor_steps in Python)" + (f", or lower the agent's {own[0]}." if own else ".")
         )
 
 

@@ -35,6 +35,10 @@ class Turns:
         """Learners update in step, so one that has not yet taken the others' turn must, whatever else happens."""
         return None if learner in self._reported else self.lesson
 
+    def share_of_debt(self, member: int) -> float:
+        """How much of a member's debt one learner step pays."""
+        return self._plan.learner_windows / self.pacing[member].debt
+
     def finish_lesson(self, learner: int) -> None:
         assert self.lesson
         self._reported.add(learner)

@@ -20,13 +20,14 @@ GRID = spaces.MultiDiscrete([[2, 3], [4, 1]], start=[[1, -1], [0, 7]])
 MIXTURE = spaces.Dict(a=spaces.Tuple([CHOICE, BOX]), b=spaces.Dict(c=GRID, d=spaces.MultiBinary(3)), e=HALF_OPEN)
 
 SMALL = {"hidden_sizes": (8,)}
+GREEDY = {"greedy_evaluation": True}
 REPLAY = SMALL | {"batch_size": 8, "min_replay_size": 32, "samples_per_insert": 2, "num_sgd_steps_per_step": 1}
-QUEUE = SMALL | {"unroll_length": 8, "recurrent_size": 8}
+QUEUE = SMALL | GREEDY | {"unroll_length": 8, "recurrent_size": 8}
 # The action space, the size of its mask, and settings that make a run of 200 steps learn.
 RUNS = {
     "dqn": (CHOICE, 4, REPLAY),
     "r2d2": (CHOICE, 4, REPLAY | {"burn_in_length": 1, "trace_length": 3, "sequence_period": 2, "n_step": 2}),
-    "sac": (BOX, 0, REPLAY),
+    "sac": (BOX, 0, REPLAY | GREEDY),
     "td3": (BOX, 0, REPLAY),
     "d4pg": (BOX, 0, REPLAY | {"prioritized": True}),
     "ppo": (MIXTURE, 20, QUEUE | {"num_epochs": 1, "num_minibatches": 1}),

@@ -98,6 +98,9 @@ def test_any_sizes_finish_or_are_refused_at_the_start(tmp_path_factory, batch_si
         with pytest.raises(InputError, match="max_replay_size"):
             experiments.run_experiment(config)
         assert not list(workdir.iterdir())
+    elif ratio * (300 - min_size) < 4 * batch_size:
+        with pytest.raises(InputError, match="before its first update"):
+            experiments.run_experiment(config)
     else:
         result = experiments.run_experiment(config)
         assert 300 <= result.actor_steps < 300 + num_envs

@@ -47,6 +47,8 @@ class Rules:
         # A spare lane lets a game that starts be given other players than the game before it had.
         if self.opponents == "members":
             return min(games * math.ceil(seats / self.members), math.ceil(games * seats / self.members) + 1)
+        if self.opponents == "mixed":
+            return math.ceil(games * seats / self.members) + 1
         if player < self.members:
             return math.ceil(games / self.members)
         return math.ceil(games * (seats - 1) / self.frozen) + 1
@@ -58,11 +60,11 @@ def reward_weights(values: Mapping[str, float]) -> dict[str, float]:
 
 
 def read(settings: Settings, agent: Any, seats: int) -> Rules:
-    members, opponents, steps = settings.population, settings.opponents, settings.max_num_actor_steps
+    members, opponents, steps = settings.population, _opponents(settings, seats), settings.max_num_actor_steps
     if opponents != "self" and seats == 1:
         raise InputError(f"opponents={opponents} needs a multi-agent env, but this env has one agent. Leave it unset.")
-    if opponents == "members" and members == 1:
-        raise InputError("opponents=members needs a population of at least 2. With one member, use self or past.")
+    if opponents in ("mixed", "members") and members == 1:
+        raise InputError(f"opponents={opponents} needs a population of at least 2. With one member, use self or past.")
     if members == 1 and (settings.tune or settings.objective):
         raise InputError("tune and objective need a population. Set population to 2 or more.")
     if (settings.population_period or 0) >= steps:
@@ -76,7 +78,7 @@ def read(settings: Settings, agent: Any, seats: int) -> Rules:
         members=members,
         frozen=_PAST_VERSIONS * (opponents == "past"),
         opponents=opponents,
-        objective=_objective(settings),
+        objective=_objective(settings.objective, opponents),
         period=settings.population_period or math.ceil(steps / _PERIODS),
         fraction=settings.population_fraction,
         values={name: getattr(agent, name) for name in ranges if name not in weights} | weights,
@@ -84,11 +86,19 @@ def read(settings: Settings, agent: Any, seats: int) -> Rules:
     )
 
 
-def _objective(settings: Settings) -> str:
-    objective = settings.objective or (RETURN if settings.opponents == "self" else RATING)
+def _opponents(settings: Settings, seats: int) -> str:
+    """Members that only play themselves tie in a competitive game, and two that always meet tie in a cooperative one.
+
+    Mixed games tell them apart in both.
+    """
+    return settings.opponents or ("mixed" if settings.population > 1 and seats > 1 else "self")
+
+
+def _objective(chosen: str | None, opponents: str) -> str:
+    objective = chosen or (RATING if opponents in ("members", "past") else RETURN)
     if objective not in (RETURN, RATING) and not objective.startswith(("info/", "episode/")):
         raise InputError(f"objective must be {RETURN}, {RATING}, info/KEY or episode/KEY, but it is {objective!r}.")
-    if objective == RATING and settings.opponents == "self":
+    if objective == RATING and opponents == "self":
         raise InputError("A rating needs members to meet in games. Set opponents to members or past.")
     return objective
 
@@ -102,7 +112,9 @@ def _ranges(entries: tuple[str, ...] | None, agent: Any, weights: Mapping[str, f
     fields = described_fields(agent)
     declared = {name: about.tune for name, about in fields.items() if about.tune and getattr(agent, name) is not None}
     ranges = {}
-    for entry in declared if entries is None else entries:
+    # Members are ranked by their training episodes, in which exploring costs. Selection would only shrink it.
+    by_default = [name for name in declared if name not in getattr(agent, "exploration_settings", ())]
+    for entry in by_default if entries is None else entries:
         name, *numbers = entry.removeprefix("agent.").split(":")
         if name not in declared and name not in weights:
             raise InputError(_why_not_tunable(name, agent, [*declared, *weights]))

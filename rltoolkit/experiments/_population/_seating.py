@@ -6,7 +6,6 @@ import numpy as np
 import tree
 
 from rltoolkit._arrays import take_slots
-from rltoolkit._errors import InputError
 from rltoolkit.environment_loop import Decision
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments._games import Game, Games
@@ -15,7 +14,6 @@ from rltoolkit.experiments._population._rules import Rules
 from rltoolkit.specs import FIRST, IDLE, Step, Tree, zeros
 
 _EMPTY = -1  # in a lane that holds no slot; as an index it picks a spare last element
-_PATIENCE = 1_000  # steps of every env within which the key of each reward weight must turn up
 
 
 class Seating:
@@ -42,7 +40,7 @@ class Seating:
         self._movers: list[int] = []
         self._newly_seated: list[int] = []
         self._action = zeros(env.spec.actions, env.num_envs + 1)
-        self.unseen, self._ticks = set(players[0].reward_weights), 0
+        self.unseen = set(players[0].reward_weights)
 
     def add_first(self, step: Step) -> None:
         self._route(step)
@@ -96,6 +94,8 @@ class Seating:
         for seat in order:
             if rules.opponents == "members":
                 player = self._any_of(members, seated)
+            elif rules.opponents == "mixed":
+                player = self._any_of(members, [])
             elif not seated:
                 player = min(filter(self._has_room, members), key=self._claim)
             else:
@@ -129,11 +129,6 @@ class Seating:
         keys = self._players[0].reward_weights
         given = self._env.scalars() if keys else {}
         found = {key: given[f"info/{key}"] for key in keys if f"info/{key}" in given}
-        self.unseen, self._ticks = self.unseen - found.keys(), self._ticks + 1
-        if self.unseen and self._ticks > _PATIENCE:
-            raise InputError(
-                f"reward_weights names {min(self.unseen)!r}, but the env's info has had no number of that name in "
-                f"{_PATIENCE:,} steps. Check the name, and report a rare term as 0 on the other steps."
-            )
+        self.unseen = self.unseen - found.keys()
         skipped = (step.step_type == FIRST) | (step.step_type == IDLE)
         return {key: np.append(np.where(skipped | np.isnan(term), 0, term), 0) for key, term in found.items()}

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from rltoolkit._errors import InputError, suggest
-from rltoolkit.experiments._counters import Counters
+from rltoolkit.experiments import _health
+from rltoolkit.experiments._counters import Counters, PlayerCounters
 from rltoolkit.experiments._messages import ActorReport, EpisodeReport
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.experiments._population import _ranges, _standings
@@ -41,6 +42,10 @@ class Decision:
     score: float | None
     reason: str
     hyperparameters: dict[str, float]
+
+
+def _has_diverged(member: PlayerCounters) -> bool:
+    return member.skipped_in_a_row >= _DIVERGED or _health.skips_too_many(member)
 
 
 class Selection:
@@ -107,7 +112,7 @@ class Selection:
                 [],
                 f"rank {list(ranked).index(member) + 1}" if member in ranked else "it has no result yet",
             )
-            if own.skipped_in_a_row >= _DIVERGED:
+            if _has_diverged(own):
                 donors, reason = top if rules.fraction else [], "its updates are not finite"
             elif member in bottom and not final:
                 donors = [other for other in top if ranked[member].is_clearly_below(ranked[other], len(ranked))]
@@ -125,10 +130,11 @@ class Selection:
         """The learner has made a copy. Nothing that the player did before says anything of it now."""
         own = self._players[player]
         own.version = own.copied_at = version
-        own.results, own.standing, own.skipped_in_a_row = [], None, 0
+        own.results, own.standing = [], None
+        own.skipped_in_a_row, own.recent_updates, own.recent_skipped = 0, 0.0, 0.0
 
     def _rank(self) -> dict[int, Standing]:
-        """Best first. A member with no episode in this period keeps its standing, but an old rating means nothing."""
+        """Best first. A member with no new episode keeps its standing, unless others have new ratings."""
         rated = self._rules.objective == RATING
         if rated:
             standings = _standings.from_matches(self._counters.wins)
@@ -136,14 +142,14 @@ class Selection:
             standings = _standings.from_episodes([member.results for member in self._members])
         known = {}
         for index, (member, standing) in enumerate(zip(self._members, standings, strict=False)):
-            member.standing = standing if rated else standing or member.standing
-            if member.standing and member.skipped_in_a_row < _DIVERGED:
+            member.standing = standing if rated and any(standings) else standing or member.standing
+            if member.standing and not _has_diverged(member):
                 known[index] = Standing(*member.standing)
         if self._seats > 1 and len(known) > 1 and not self._tied and np.ptp([s.score for s in known.values()]) < 1e-9:
             self._tied = True
             self._notify(
-                f"Every member has the same {self._rules.objective}, so none can be selected. In a competitive game "
-                "set opponents=members. In a cooperative one set objective=episode_return."
+                f"Every member has the same {self._rules.objective}, so none can be selected yet. If that lasts, "
+                "leave opponents and objective unset: the defaults tell members apart in any kind of game."
             )
         return dict(sorted(known.items(), key=lambda item: -item[1].score))
 

@@ -89,8 +89,8 @@ def test_equal_members_seldom_seem_to_differ(episodes):
 
 
 def test_a_population_that_only_plays_itself_at_a_zero_sum_game_is_told_the_fix(tmp_path, capsys):
-    experiments.run_experiment(duel(tmp_path, steps=600))
-    assert capsys.readouterr().err.count("set opponents=members") == 1
+    experiments.run_experiment(duel(tmp_path, steps=600, opponents="self"))
+    assert capsys.readouterr().err.count("leave opponents and objective unset") == 1
 
 
 @given(st.floats(-10, 10), st.floats(1e-3, 1e3), st.floats(-1e4, 1e4), st.integers(0, 99))

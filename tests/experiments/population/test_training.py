@@ -170,7 +170,7 @@ def test_bad_population_settings_are_refused(tmp_path, settings, message):
 def test_every_tunable_hyperparameter_can_be_traced(name):
     agent = _registry.agent_class(name)(**_registry.preset(name, [])["agent"])
     factory = NamedEnvironment(_registry.preset(name, [])["env_name"])
-    plan = _preflight.make_plan(toy.config(None, factory, agent=agent, population=2), "local")
+    plan = _preflight.make_plan(toy.config(None, factory, 5000, agent, population=2), "local")
     model = Model(agent, to_batched(factory(0)).spec, None, plan.rules.tuned)
     rows, heads = np.zeros((4, plan.schema.length), plan.schema.row), np.zeros(4, plan.schema.head)
 
@@ -207,12 +207,9 @@ def test_a_member_that_diverges_never_donates_and_is_replaced(tmp_path):
     assert lines[-4 + result.summary["best_member"]]["hyperparameters"]["bid"] <= 50
 
 
-def test_a_run_that_never_selected_or_never_saw_a_reward_term_says_so(tmp_path, capsys):
-    config = members.config(tmp_path, 400, population_period=399, reward_weights=["bonsu:1"], eval_episodes=0)
-    experiments.run_experiment(config)
-    printed = capsys.readouterr().err
-    assert "No member ever copied another" in printed
-    assert "names 'bonsu', which was never in the env's info" in printed
+def test_a_run_that_never_selected_says_so(tmp_path, capsys):
+    experiments.run_experiment(members.config(tmp_path, 400, population_period=399, eval_episodes=0))
+    assert "No member ever copied another" in capsys.readouterr().err
 
 
 def test_a_population_of_recurrent_q_learners_trains_and_resumes(tmp_path):
