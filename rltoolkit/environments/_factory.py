@@ -35,7 +35,8 @@ def to_batched(env: Any, seed: int | None = None, *, find_mask: bool = False) ->
         env: The env, which the result closes when it is closed.
         seed: For Gymnasium's first reset.
         find_mask: Make that reset now, and if it gives `info["action_mask"]` or the env has an `action_masks()`
-            method, put the mask into every observation. Experiments do this.
+            method, put the mask into every observation. Values that it gives as float64 stay so, even in a float32
+            space. Experiments do this.
     """
     if isinstance(env, BatchedEnvironment):
         return env

@@ -36,7 +36,7 @@ def fit(env: BatchedEnvironment, spec: EnvironmentSpec, *, any_bounds: bool = Fa
     Args:
         any_bounds: Accept other bounds on the observations, as a variant of the run's task may have.
     """
-    env = env.inner if isinstance(env, _Fitted) else env
+    env = env.inner if isinstance(env, _Fitted) else env  # an earlier fit may have cost it digits
     unseen = _unseen_key(spec.observations, env.spec.observations)
     own = _without(unseen, spec.observations, env.spec.observations)
     wanted = named_leaves("observation", spec.observations)
@@ -48,7 +48,8 @@ def fit(env: BatchedEnvironment, spec: EnvironmentSpec, *, any_bounds: bool = Fa
     own_actions, stored_actions = (tree.map_structure(_without_false_limits, each.actions) for each in (env.spec, spec))
     actions = spec.actions if own_actions == stored_actions else own_actions
     seen = EnvironmentSpec(unflatten(own, leaves), actions, env.spec.frame_stack)
-    return env if seen == env.spec else _Fitted(env, seen, unseen)
+    needs_nothing = seen == env.spec and all(leaf.offset is None for leaf in leaves)
+    return env if needs_nothing else _Fitted(env, seen, unseen)
 
 
 def observe(spec: EnvironmentSpec, observation: Tree) -> Tree:

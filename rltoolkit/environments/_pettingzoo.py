@@ -13,7 +13,7 @@ from rltoolkit._errors import InputError
 from rltoolkit.environments import _masks, _suites
 from rltoolkit.environments._batched import BatchedEnvironment, scalars_of
 from rltoolkit.environments._serial import scalars
-from rltoolkit.environments._spaces import environment_spec
+from rltoolkit.environments._spaces import as_wide_as_given, environment_spec
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, EnvironmentSpec, Step, Tree, zeros
 
 _REMOVE_AGENT = "Remove an agent from `agents` once it has terminated or been truncated."
@@ -127,9 +127,10 @@ class GameBatch(BatchedEnvironment):
         self._masked = False
         self._ready: list[_Report] | None = None  # the first game's reset, if it has been made but not reported
         self._seeks_mask = find_mask and _masks.may_be_in_info(self.spec)
-        if self._seeks_mask:
+        if find_mask:
             self._ready = copy.deepcopy(list(self._restart(0)))
-            self._masked = any(_masks.KEY in report.info for report in self._ready)
+            self.spec = as_wide_as_given(self.spec, self._ready[0].observation) if self._ready else self.spec
+            self._masked = self._seeks_mask and any(_masks.KEY in report.info for report in self._ready)
             self.spec = _masks.masked_spec(self.spec) if self._masked else self.spec
         self._observations = zeros(self.spec.observations, self.num_envs)
         self._infos: list[Any] = []

@@ -12,7 +12,7 @@ from rltoolkit._arrays import conform, flatten_like, named_leaves, unflatten
 from rltoolkit._errors import InputError, TimestepError
 from rltoolkit.environments import _masks
 from rltoolkit.environments._batched import BatchedEnvironment, scalars_of
-from rltoolkit.environments._spaces import environment_spec
+from rltoolkit.environments._spaces import as_wide_as_given, environment_spec
 from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
 
 _Timestep = tuple[int, Any, Any, Any]  # step type, reward, discount, observation
@@ -32,10 +32,13 @@ class _Gymnasium:
         if self._seeks_mask:
             from_method = _masks.has_method(env)
             self._env = _masks.MaskInInfo(env) if from_method else env
-            observation, info = self._reset()
-            self._masked = _masks.KEY in (info or ())
-            self._ready = copy.deepcopy((observation, {_masks.KEY: info[_masks.KEY]} if self._masked else {}))
+            self._masked = _masks.KEY in self._reset_early()[1]
             self.spec = _masks.masked_spec(self.spec, from_method) if self._masked else self.spec
+
+    def first_observation(self) -> Tree:
+        """The observation that the next `reset` will report."""
+        observation, info = self._ready or self._reset_early()
+        return self._with_mask(observation, info) if self._masked else observation
 
     def reset(self) -> _Timestep:
         (observation, info), self._ready, self.info = self._ready or self._reset(), None, None
@@ -62,6 +65,11 @@ class _Gymnasium:
             raise TimestepError("reset() must return (observation, info), as Gymnasium defines it.")
         return result
 
+    def _reset_early(self) -> tuple[Any, dict[str, Any]]:
+        observation, info = self._reset()
+        self._ready = copy.deepcopy((observation, {_masks.KEY: info[_masks.KEY]} if _masks.KEY in (info or ()) else {}))
+        return self._ready
+
     def _with_mask(self, observation: Any, info: Mapping[str, Any]) -> Tree:
         return _masks.with_mask(observation, _masks.from_info(info, self.spec))
 
@@ -72,9 +80,16 @@ class _DmEnv:
     def __init__(self, env: dm_env.Environment) -> None:
         self.spec = environment_spec(env.observation_spec(), env.action_spec())
         self._env = env
+        self._ready: dm_env.TimeStep | None = None  # a reset that has been made but not reported
+
+    def first_observation(self) -> Tree:
+        """The observation that the next `reset` will report."""
+        self._ready = copy.deepcopy(self._env.reset())
+        return self._ready.observation
 
     def reset(self) -> _Timestep:
-        return from_timestep(self._env.reset())
+        timestep, self._ready = self._ready or self._env.reset(), None
+        return from_timestep(timestep)
 
     def step(self, action: Any) -> _Timestep:
         return from_timestep(self._env.step(action))
@@ -116,6 +131,8 @@ class SerialBatch(BatchedEnvironment):
                     f"Env {index} has {slot.spec}, but env 0 has {self.spec}. "
                     "The factory must give every env the same spaces."
                 )
+        if find_mask and any(leaf.dtype == _FLOAT32 for leaf in tree.flatten(self.spec.observations)):
+            self.spec = as_wide_as_given(self.spec, self._slots[0].first_observation())
         self._leaves = named_leaves("observation", self.spec.observations)
         self._step_types = [LAST] * self.num_envs
         specs = self.spec.observations  # one array, in a dtype that needs no check, takes the fast way in

@@ -9,6 +9,7 @@ import numpy as np
 import tree
 from gymnasium import spaces
 
+from rltoolkit._arrays import flatten_like, unflatten
 from rltoolkit._errors import InputError
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
@@ -18,6 +19,16 @@ _NO_LIMIT = 1e10  # MuJoCo's mjMAXVAL, which dm_control gives as the bound of a 
 def environment_spec(observations: Any, actions: Any) -> EnvironmentSpec:
     """The spec of an env. Everything keeps the env's own dtype."""
     return EnvironmentSpec(_convert(observations), tree.map_structure(as_action, _convert(actions)))
+
+
+def as_wide_as_given(spec: EnvironmentSpec, observation: Tree) -> EnvironmentSpec:
+    """A Box is float32 by default, and many envs fill it with float64. A cast here would come before any offset."""
+    given = flatten_like(spec.observations, observation, "The observation of env slot 0")
+    leaves = []
+    for leaf, values in zip(tree.flatten(spec.observations), given, strict=True):
+        has_more_digits = leaf.dtype == np.float32 and getattr(values, "dtype", None) != np.float32
+        leaves.append(dataclasses.replace(leaf, dtype=np.float64) if has_more_digits else leaf)
+    return dataclasses.replace(spec, observations=unflatten(spec.observations, leaves))
 
 
 def _convert(space: Any) -> Tree:

@@ -190,6 +190,18 @@ def test_a_clock_in_int32_keeps_its_signal_in_a_vector_env(tmp_path):
     assert train(tmp_path, seconds_in_int32, 800, SMALL_DQN, eval_episodes=20, num_envs=2)["eval_return_mean"] == 1
 
 
+def test_float64_values_in_a_float32_space_keep_their_signal(tmp_path):
+    seen = set()
+
+    def observer(episode):
+        seen.update(episode.observations[:, 0].tolist())
+        return {}
+
+    space = spaces.Box(0, np.inf, (1,))
+    train(tmp_path, lambda seed: Shows(space, np.array([1.7e9]), np.array([1.7e9 + 1])), episode_observers=[observer])
+    assert seen == {1.7e9, 1.7e9 + 1}
+
+
 def test_a_cue_that_no_offset_can_keep_is_refused(tmp_path):
     random, space = np.random.default_rng(0), spaces.Box(0, np.inf, (1,), np.float64)
     with pytest.raises(TimestepError, match=r"varies by only 1 around 1.7e\+09"):
