@@ -10,7 +10,7 @@ import numpy as np
 from rltoolkit.agents import _jax, _registry, dqn, ppo
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import NamedEnvironment, to_batched
-from rltoolkit.experiments import ExperimentConfig, _record
+from rltoolkit.experiments import ExperimentConfig, _format_1, _record
 from rltoolkit.experiments._population import _rules
 from rltoolkit.networks._torsos import ImageNetwork
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
@@ -28,7 +28,10 @@ def stored_arrays():
     for name in _registry.AGENTS:
         preset = _registry.preset(name, [])
         spec = to_batched(NamedEnvironment(preset["env_name"])(0)).spec
-        cases[name] = _registry.agent_class(name)(**preset["agent"]), spec
+        cls = _registry.agent_class(name)
+        cases[name] = cls(**_format_1.defaults(cls) | preset["agent"]), spec
+        if name in ("rainbow", "d4pg"):
+            cases[f"{name} whose support grows"] = cls(**preset["agent"] | {"v_min": None, "v_max": None}), spec
     frames = EnvironmentSpec(ArraySpec((84, 84), np.uint8, 0, 255), cases["dqn"][1].actions, frame_stack=4)
     cases |= {f"dqn with {each}": (dqn.DQN(image_network=each), frames) for each in typing.get_args(ImageNetwork)}
     cases["dqn that holds actions"] = dqn.DQN(max_random_repeat=2), cases["dqn"][1]

@@ -63,7 +63,10 @@ class Picky(toy.Env):
 @pytest.mark.parametrize(
     ("agent", "factory"),
     [
-        (dqn.DQN(hidden_sizes=(4,)), lambda seed: Picky([3], in_info=False)),
+        (
+            dqn.DQN(hidden_sizes=(4,), min_replay_size=8, batch_size=4, samples_per_insert=1, num_sgd_steps_per_step=1),
+            lambda seed: Picky([3], in_info=False),
+        ),
         (impala.IMPALA(hidden_sizes=(4,)), lambda seed: Picky([3, 2], in_info=True)),
         (impala.IMPALA(hidden_sizes=(4,)), lambda seed: gymnasium.vector.SyncVectorEnv([lambda: Picky([3, 2], True)])),
     ],
