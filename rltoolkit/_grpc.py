@@ -1,4 +1,4 @@
-"""What Courier and Reverb both need: their native libraries, a port of their own, and no outsider's calls."""
+"""What the native gRPC servers need: their libraries, and on a cluster a port of their own."""
 
 import contextlib
 import ctypes
@@ -9,13 +9,14 @@ import sysconfig
 
 import psutil
 
+from rltoolkit import _ports
 from rltoolkit._errors import RunError
 
 ADDRESS = "RLTOOLKIT_ADDRESS"
 
 
 def prepare() -> None:
-    """Call before loading either library."""
+    """Call before loading Launchpad or Reverb."""
     # An http_proxy would otherwise capture calls to this machine.
     exempt = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", "")).split(",")  # noqa: SIM112
     os.environ["no_grpc_proxy"] = ",".join(dict.fromkeys(filter(None, [*exempt, "localhost", "127.0.0.1"])))  # noqa: SIM112
@@ -48,27 +49,18 @@ def endpoint(port: int) -> str:
 def restrict(port: int) -> None:
     """Binds this process's listeners on the port to the interface of `own_address`.
 
-    Both servers listen on every interface, with no option.
+    Reverb listens on every interface, with no option.
     """
     restricted, interface = 0, _own_interface()
-    for name in os.listdir("/proc/self/fd"):
-        try:
-            if not os.readlink(f"/proc/self/fd/{name}").startswith("socket:"):
-                continue
-            listener = socket.socket(fileno=os.dup(int(name)))
-        except OSError:  # closed meanwhile
-            continue
-        with listener:
-            internet = listener.family in (socket.AF_INET, socket.AF_INET6)
-            listening = internet and listener.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
-            if listening and listener.getsockname()[1] == port:
-                with contextlib.suppress(PermissionError):
-                    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
-                    restricted += 1
+    for listener in _ports.listeners():
+        if listener.getsockname()[1] == port:
+            with contextlib.suppress(PermissionError):
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, interface.encode())
+                restricted += 1
     if not restricted:
         raise RunError(
             f"Cannot restrict the server on port {port} to the interface {interface}, which needs Linux 5.7 or newer. "
-            "It has no authentication, so the run stops. Run in one process with embedded replay."
+            "It has no authentication, so the run stops. Use --replay=embedded."
         )
 
 

@@ -10,8 +10,14 @@ from rltoolkit._errors import InputError
 from rltoolkit.specs import Array, Tree
 
 
-def join_processes(first_address: str, own_host: str, count: int, index: int, timeout: float) -> None:
-    """Makes `jax.devices()` span `count` processes. Call it before anything touches a device."""
+def join_processes(
+    first_address: str, own_host: str, count: int, index: int, timeout: float, gpus: list[int] | None = None
+) -> None:
+    """Makes `jax.devices()` span `count` processes, and connects them. Call it before anything touches a device.
+
+    Args:
+        gpus: Those of its host that this process takes, if the host has any. None: all that it can see.
+    """
     from jax._src.lib import _jax
 
     # On JAX 0.12, processes that find their program in the cache on disk hang in its first call.
@@ -23,10 +29,16 @@ def join_processes(first_address: str, own_host: str, count: int, index: int, ti
         first_address,
         count,
         index,
+        local_device_ids=gpus,
         cluster_detection_method="deactivate",
         initialization_timeout=max(1, int(timeout)),
         coordinator_bind_address=first_address,
     )
+    # The processes connect at their first sum.
+    devices = sorted(jax.devices("cpu"), key=lambda device: device.process_index)
+    split = NamedSharding(Mesh(np.array(devices), ("batch",)), PartitionSpec("batch"))
+    ones = jax.make_array_from_process_local_data(split, np.ones(jax.local_device_count("cpu"), np.float32))
+    jax.jit(jax.numpy.sum)(ones).block_until_ready()
 
 
 class Devices:

@@ -16,10 +16,10 @@ from rltoolkit.experiments._plan import Plan
 from rltoolkit.experiments._replay_node import ReplayNode
 from rltoolkit.experiments._resources import replay_bytes
 from rltoolkit.launch._graph import Graph, Handle, Needs, NodeSpec
-from rltoolkit.launch._machine import usable_cores
+from rltoolkit.launch._machine import shared_gpu, usable_cores
 
 
-def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: bool = False) -> Graph:
+def make_graph(config: ExperimentConfig, plan: Plan) -> Graph:
     coordinator = Handle("coordinator")
     shards, learners = _handles("replay", plan.replay_shards), _handles("learner", plan.num_learners)
     policies = Handle("inference") if plan.inference_node else learners[0]
@@ -31,7 +31,7 @@ def make_graph(config: ExperimentConfig, plan: Plan, coordinator_takes_lock: boo
             name, group, constructor, arguments, replaceable, _environment(group, plan), _needs(group, plan)
         )
 
-    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards, coordinator_takes_lock)]
+    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards, False)]
     nodes += [node(each.name, ReplayNode, plan, i, coordinator) for i, each in enumerate(shards)]
     nodes += [node(each.name, LearnerNode, config, plan, i, coordinator, shards) for i, each in enumerate(learners)]
     if plan.inference_node:
@@ -48,13 +48,14 @@ def _handles(group: str, count: int) -> list[Handle]:
 
 
 def _environment(group: str, plan: Plan) -> dict[str, str]:
-    """Only the learner and the inference node take an accelerator, which they may have to share."""
+    """Only learners and the inference node take an accelerator."""
     if group not in ("learner", "inference"):
         return {**_threads(1), "JAX_PLATFORMS": "cpu"}
-    sharing = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"} if plan.inference_node or plan.num_learners > 1 else {}
-    if plan.on_cluster:  # whose hosts' cores are not known here
-        return sharing
-    return _threads(max(2, usable_cores() - plan.num_actors)) | sharing
+    if not plan.on_cluster:
+        return _threads(max(2, usable_cores() - plan.num_actors)) | shared_gpu()
+    # The hosts' cores are not known here. Several learners that reserve no GPU might all find the same one.
+    unreserved = plan.num_learners > 1 and not plan.settings.accelerators_per_learner
+    return {"JAX_PLATFORMS": "cpu"} if unreserved else shared_gpu()
 
 
 def _needs(group: str, plan: Plan) -> Needs:

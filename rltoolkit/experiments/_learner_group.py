@@ -1,18 +1,30 @@
-"""Joins several learner processes, so that they add up their gradients."""
+"""Joins several learner processes, so that they add up their gradients, and lets no stranger join them."""
 
 import time
 from typing import Any
 
-from rltoolkit import _grpc
+from rltoolkit import _grpc, _ports, _scratch
 from rltoolkit.agents import _devices
 from rltoolkit.experiments._plan import Plan
 
 
 def join(plan: Plan, index: int, coordinator: Any) -> None:
-    host, timeout, address = _grpc.own_address(), plan.settings.startup_timeout, None
+    """On one machine learner i takes GPU i. On a cluster, Ray shows each learner only its own."""
+    if plan.on_cluster:
+        first, gpus = _first_learners_port(index, coordinator), None
+    else:
+        first, gpus = f"unix:{_scratch.socket_path(_scratch.folder() / 'learners')}", [index]
+    with _ports.closing_new_listeners():  # JAX's collectives for the CPU work only over TCP
+        _devices.join_processes(
+            first, _grpc.own_address(), plan.num_learners, index, plan.settings.startup_timeout, gpus
+        )
+
+
+def _first_learners_port(index: int, coordinator: Any) -> str:
+    address = None
     if index == 0:
         with _grpc.reserve_port() as holder:
             address = _grpc.endpoint(holder.getsockname()[1])
     while not (first := coordinator.meet_learners(address)):
         time.sleep(0.05)
-    _devices.join_processes(first, host, plan.num_learners, index, timeout)
+    return first

@@ -4,16 +4,14 @@ import concurrent.futures
 import dataclasses
 import functools
 import math
-import os
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from rltoolkit import _background
+from rltoolkit import _background, _scratch
 from rltoolkit.experiments._plan import Plan, seeds
 from rltoolkit.launch._graph import Status, Waiting
-from rltoolkit.launch._janitor import SCRATCH
 from rltoolkit.replay import EmbeddedReplay, Prioritized, Table
 from rltoolkit.replay._rows import Chunk, Sample
 from rltoolkit.replay._shards import Shards
@@ -29,7 +27,9 @@ class ReplayNode:
         if plan.replay == "reverb":
             from rltoolkit.replay._reverb_server import ReverbServer
 
-            self._servers = [ReverbServer(_table(plan), plan.schema, os.environ.get(SCRATCH)) for _ in range(members)]
+            self._servers = [
+                ReverbServer(_table(plan), plan.schema, _scratch.folder(), plan.on_cluster) for _ in range(members)
+            ]
             self._tables = [server.connect(plan.settings.stall_timeout) for server in self._servers]
         else:
             name = f"replay_{shard}" if shard else "replay"

@@ -66,7 +66,8 @@ class NodeSpec:
         group: What the node is one of, such as `actor`.
         constructor: Called with `arguments` in the node's own process.
         arguments: Any of them may be a `Handle`, or a list of them.
-        replaceable: It holds no state that others need, so it can be restarted alone.
+        replaceable: It holds no state that others need, so it can be restarted alone. The processes that it starts
+            are its simulators, and end with it.
         environment: Variables for its process.
         needs: What it asks of its host.
     """

@@ -1,8 +1,6 @@
-"""Runs one node of a distributed graph: steps it, serves its methods, and says how it is doing.
+"""Runs one node of a distributed graph: steps it, serves its methods, and says how it is doing."""
 
-Calls travel as bytes both ways, because Courier hangs on NumPy arguments and changes some results.
-"""
-
+import contextlib
 import dataclasses
 import pickle
 import sys
@@ -14,11 +12,14 @@ from typing import Any
 
 import cloudpickle
 
+from rltoolkit import _clock
 from rltoolkit._errors import InputError, NoAnswerError, RunError
+from rltoolkit.launch import _janitor
 from rltoolkit.launch._graph import Limits, Node, NodeSpec, Status, Waiting
 from rltoolkit.launch._watchdog import is_compiling
 
-# Sends a request to one node and returns its reply. Raises TimeoutError if none comes in so many seconds.
+# Sends a request to one node and returns its reply. Raises TimeoutError if none comes in so many seconds, and
+# ConnectionError if the node goes away during the call.
 Send = Callable[[bytes, float], bytes]
 
 
@@ -43,6 +44,7 @@ class Health:
     waiting: str | None  # what its last step waited for
     work: int  # steps that did something
     failure: Failure | None
+    interrupted: bool  # the user's code in it has raised KeyboardInterrupt
 
 
 def describe_exception(name: str, error: BaseException) -> str:
@@ -69,22 +71,26 @@ class Proxy:
     def _call(self, method: str, arguments: tuple[Any, ...]) -> Any:
         # Longer than the supervisor's patience, so that the node at fault is the one reported.
         timeout = self._limits.stall_timeout + 5 if self._reached else self._limits.startup_timeout + 5
-        deadline, payload = time.monotonic() + timeout, request(method, *arguments)
+        deadline, payload = _clock.now() + timeout, request(method, *arguments)
         host = self._host if self._host and self._host.on_own_thread() else None
         kind = "starting"
         try:
             if host:
                 host.calling = self._name
             while kind == "starting":
-                if time.monotonic() >= deadline:
+                if _clock.now() >= deadline:
                     raise TimeoutError
                 kind, value = pickle.loads(self._send(payload, timeout))
         except TimeoutError:
             raise NoAnswerError(f"{self._name} did not answer the call {method}() within {timeout:.0f} s.") from None
+        except ConnectionError:
+            raise NoAnswerError(f"The connection to {self._name} broke during the call {method}().") from None
         finally:
             if host:
-                host.calling, host.since = None, time.monotonic()
+                host.calling, host.since = None, _clock.now()
         self._reached = True
+        if kind == "interrupted":
+            raise KeyboardInterrupt
         if kind == "error":
             raise (InputError if value.bad_input else RunError)(value.text)
         return value
@@ -93,32 +99,36 @@ class Proxy:
 class Host:
     """Outlives its node's success or failure, so that the supervisor can ask which it was."""
 
-    def __init__(self, spec: NodeSpec, limits: Limits, connect: Callable[[str], Send]) -> None:
+    def __init__(self, name: str, limits: Limits, connect: Callable[[str], Send]) -> None:
         self.calling: str | None = None
-        self.since = time.monotonic()
+        self.since = _clock.now()
         self.failure: Failure | None = None
         self.node: Node | None = None
-        self._spec, self._limits, self._connect = spec, limits, connect
+        self._name, self._limits, self._connect = name, limits, connect
+        self._replaceable = self._interrupted = False
         self._built, self._seen_built = threading.Event(), threading.Event()
         self._thread = 0
         self._status: Status | Waiting = Status.WORKED
         self._work, self._compiled_at = 0, 0.0
 
-    def run(self, should_stop: Callable[[], bool], back_off: bool = False) -> None:
+    def run(self, open_spec: Callable[[], NodeSpec], should_stop: Callable[[], bool], back_off: bool = False) -> None:
         """Builds the node and steps it until it is done, has failed, or is told to stop.
 
         `back_off` is for costly calls: in a long wait, the pause grows to a twentieth of the time waited.
         """
         self._thread, pause, waited = threading.get_ident(), 0.0, 0.0
         try:
-            self.node = self._spec.build(lambda name: Proxy(name, self._connect(name), self._limits, self))
-            self.since = time.monotonic()  # or the start would count as the first step's time
+            spec = open_spec()
+            self._replaceable = spec.replaceable
+            with _janitor.adopting() if spec.replaceable else contextlib.nullcontext():
+                self.node = spec.build(lambda name: Proxy(name, self._connect(name), self._limits, self))
+            self.since = _clock.now()  # or the start would count as the first step's time
             self._built.set()
             # Until the supervisor has seen that, it would give a node that freezes the long deadline of a start.
             self._seen_built.wait(1)
             while self._status is not Status.DONE and not should_stop():
-                self.since = time.monotonic()
-                self._status = self.node.step()
+                self.since = _clock.now()
+                self._status = self._step(self.node)
                 if isinstance(self._status, Waiting):
                     longest = max(self._status.pause, min(0.2, waited / 20) * back_off)
                     pause = min(pause * 1.5 + 0.001, longest)
@@ -149,27 +159,40 @@ class Host:
             else:
                 reply = "starting", None
             return cloudpickle.dumps(reply)
-        except Exception as error:
+        except KeyboardInterrupt:
+            self._interrupted = True
+            return pickle.dumps(("interrupted", None))
+        except BaseException as error:
             return pickle.dumps(("error", self._failure(error)))
+
+    def _step(self, node: Node) -> Status | Waiting:
+        """After a KeyboardInterrupt, a node with state goes on, so that the run can be saved."""
+        try:
+            return node.step()
+        except KeyboardInterrupt:
+            self._interrupted = True
+            return Status.DONE if self._replaceable else Status.WORKED
 
     def _failure(self, error: BaseException) -> Failure:
         # A simulator may crash by chance. Any other exception would come again, unless a peer caused it.
-        by_chance = self._spec.replaceable and not isinstance(error, InputError)
+        by_chance = self._replaceable and not isinstance(error, InputError)
         retry = by_chance or isinstance(error, NoAnswerError)
-        return Failure(describe_exception(self._spec.name, error), isinstance(error, InputError), retry)
+        return Failure(describe_exception(self._name, error), isinstance(error, InputError), retry)
 
     def _health(self) -> Health:
-        started, seconds = self._built.is_set(), time.monotonic() - self.since
+        started, seconds = self._built.is_set(), _clock.now() - self.since
         patient = not started or (seconds > 0.5 and is_compiling(sys._current_frames().get(self._thread)))
         if started:
             self._seen_built.set()
         if started and patient:
-            self._compiled_at = time.monotonic()
+            self._compiled_at = _clock.now()
         elif started:  # a compile earlier in this step does not count against it
-            seconds = min(seconds, time.monotonic() - self._compiled_at)
+            seconds = min(seconds, _clock.now() - self._compiled_at)
         waiting = self._status.reason if isinstance(self._status, Waiting) and seconds < 1 else None
         done = self._status is Status.DONE
-        return Health(started, done, seconds, patient, self.calling, waiting, self._work, self.failure)
+        return Health(
+            started, done, seconds, patient, self.calling, waiting, self._work, self.failure, self._interrupted
+        )
 
     def _stack(self) -> str:
         return "".join(traceback.format_stack(sys._current_frames()[self._thread]))

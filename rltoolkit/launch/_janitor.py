@@ -1,54 +1,88 @@
-"""A small process that outlives a killed launcher just long enough to end all that the launcher started.
+"""Ends the processes that a run started, and no others. A small process does so even if the launcher is killed.
 
-It runs this file as a script, so the file imports nothing of rltoolkit.
+A process is the run's if it has been adopted, or if it has lost its parent and bears the run's mark: a variable
+that holds the path of the run's private folder. So the subprocesses of other threads and of loggers are left alone.
 """
 
 import contextlib
 import os
+import pathlib
 import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator
 
 import psutil
 
-SCRATCH = "RLTOOLKIT_SCRATCH"  # names a private folder for temporary files, which goes with the run
+from rltoolkit import _scratch
+from rltoolkit.launch import _signals
+
+_MARK = "RLTOOLKIT_RUN_"
+_NOT_OTHER_THREADS = 0x20000000  # Linux's __WNOTHREAD, from wait(2)
 
 
 @contextlib.contextmanager
-def guard() -> Iterator[None]:
-    """No process that is started inside the block outlives it, even if this one is killed."""
-    earlier = [str(child.pid) for child in psutil.Process().children(recursive=True)]
-    previous = os.environ.get(SCRATCH)  # inside another guard's folder, all of this one goes with that one
-    scratch = tempfile.mkdtemp(prefix="rltoolkit-", dir=previous if previous and os.path.isdir(previous) else None)
-    # Not run by its path: that would put this package's folder first on sys.path.
-    start = f"import runpy; runpy.run_path({__file__!r}, run_name='__main__')"
-    command = [sys.executable, "-c", start, str(os.getpid()), scratch, *earlier]
-    quiet = subprocess.DEVNULL
+def guard(parent: str | None = None) -> Iterator[None]:
+    """Makes the run's private folder. Neither it nor any process of the run outlives the block."""
+    earlier = [child.pid for child in psutil.Process().children(recursive=True)]
+    scratch = pathlib.Path(tempfile.mkdtemp(prefix="rltoolkit-", dir=parent))
+    command, quiet = python_call(__name__, "_watch", os.getpid(), str(scratch), earlier), subprocess.DEVNULL
     janitor = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/")
-    os.environ[SCRATCH] = scratch
+    try:
+        with _scratch.using(scratch):
+            yield
+    finally:
+        adopted = _recorded(scratch, "*.adopted")
+        shutil.rmtree(scratch, ignore_errors=True)
+        kill(adopted | (_marked(scratch) - descendants([psutil.Process()])))
+        janitor.kill()
+        janitor.wait()
+        shutil.rmtree(scratch, ignore_errors=True)  # in case one of them was still writing there
+
+
+def python_call(module: str, function: str, *arguments: object) -> list[str]:
+    """The command that calls a function in a new Python, which imports from where this one does."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    program = f"import sys; sys.path[:] = {path!r}; import {module} as m; m.{function}(*{arguments!r})"
+    return [sys.executable, "-u", "-c", program]
+
+
+def mark() -> dict[str, str]:
+    """The variable for a process whose children are all the run's."""
+    return {_MARK + uuid.uuid4().hex: str(_scratch.folder())}
+
+
+def adopt(pid: int) -> None:
+    """Makes a process the run's, with all below it."""
+    _record(f"{pid}.adopted", pid)
+
+
+@contextlib.contextmanager
+def adopting() -> Iterator[None]:
+    """Adopts the processes that this thread starts inside the block, as a simulator is started by its env."""
+    earlier, ((variable, value),) = set(psutil.Process().children()), mark().items()
+    os.environ[variable] = value
     try:
         yield
     finally:
-        os.environ.pop(SCRATCH, None)
-        if previous:
-            os.environ[SCRATCH] = previous
-        kill(process for process in marked(SCRATCH, scratch) if not _is_pythons_own(process))
-        janitor.kill()
-        janitor.wait()
-        shutil.rmtree(scratch, ignore_errors=True)
+        del os.environ[variable]
+        for child in set(psutil.Process().children()) - earlier:
+            if _is_this_threads(child) and not _is_pythons_own(child):
+                adopt(child.pid)
 
 
-def _is_pythons_own(process: psutil.Process) -> bool:
-    """multiprocessing starts these helpers on first use, and the rest of the user's program may need them."""
-    with contextlib.suppress(psutil.Error):
-        return any(
-            f"multiprocessing.{name} " in " ".join(process.cmdline()) for name in ("resource_tracker", "forkserver")
-        )
-    return False
+def register_node(name: str) -> None:
+    """Notes that this process is a node's. Its launcher ends it, or else the janitor does."""
+    _record(f"{name}.node", os.getpid())
+
+
+def node_process(scratch: pathlib.Path, name: str) -> psutil.Process | None:
+    """None until the node has a process of its own, and once that has gone."""
+    return next(iter(_recorded(scratch, f"{name}.node")), None)
 
 
 def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
@@ -61,10 +95,9 @@ def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
     return found
 
 
-def marked(variable: str, value: str) -> set[psutil.Process]:
-    """The processes that inherited this setting, or a path below it. That finds even those handed to init."""
-    settings = {p: (p.info["environ"] or {}).get(variable, "") for p in psutil.process_iter(["environ"])}
-    return {process for process, setting in settings.items() if f"{setting}/".startswith(f"{value}/")}
+def environments() -> dict[psutil.Process, dict[str, str]]:
+    """The variables that each process of the machine inherited."""
+    return {process: process.info["environ"] or {} for process in psutil.process_iter(["environ"])}
 
 
 def kill(processes: Iterable[psutil.Process]) -> None:
@@ -73,8 +106,58 @@ def kill(processes: Iterable[psutil.Process]) -> None:
             process.kill()
 
 
-def _main(launcher_id: int, scratch: str, earlier: set[int]) -> None:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a scheduler signals every process of a job
+def _record(name: str, pid: int) -> None:
+    """With the time since booting at which it started, which tells it from a later process with the same id."""
+    with contextlib.suppress(psutil.Error):
+        partial = _scratch.folder() / f"{name}.partial"
+        partial.write_text(f"{pid} {psutil.Process(pid).create_time() - psutil.boot_time()}")
+        partial.replace(partial.with_suffix(""))
+
+
+def _recorded(scratch: pathlib.Path, pattern: str) -> set[psutil.Process]:
+    found = set()
+    for path in scratch.glob(pattern):
+        with contextlib.suppress(psutil.Error, FileNotFoundError):
+            pid, started = path.read_text().split()
+            process = psutil.Process(int(pid))
+            same = abs(process.create_time() - psutil.boot_time() - float(started)) < 2
+            if same and process.status() != psutil.STATUS_ZOMBIE:
+                found.add(process)
+    return found
+
+
+def _marked(scratch: pathlib.Path) -> set[psutil.Process]:
+    """Call once the folder has gone. A process that also bears the mark of a run which goes on is left to that run."""
+    found = set()
+    for process, variables in environments().items():
+        folders = [pathlib.Path(value) for name, value in variables.items() if name.startswith(_MARK)]
+        if any(each.is_relative_to(scratch) for each in folders) and not any(map(os.path.exists, folders)):
+            found.add(process)
+    return found
+
+
+def _is_this_threads(child: psutil.Process) -> bool:
+    """Only Linux can tell."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT | _NOT_OTHER_THREADS)
+        except ChildProcessError:
+            return False
+    return True
+
+
+def _is_pythons_own(process: psutil.Process) -> bool:
+    """multiprocessing starts these helpers on first use, and the rest of the user's program may need them."""
+    with contextlib.suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return any(f"multiprocessing.{name} " in command for name in ("resource_tracker", "forkserver"))
+    return False
+
+
+def _watch(launcher_id: int, folder: str, earlier: list[int]) -> None:
+    """The janitor's process. If the launcher dies, all that it started during the run goes with it."""
+    for number in _signals.STOPS:  # a scheduler signals every process of a job
+        signal.signal(number, signal.SIG_IGN)
     known: set[psutil.Process] = set()
     while os.getppid() == launcher_id:
         with contextlib.suppress(psutil.Error):
@@ -83,10 +166,8 @@ def _main(launcher_id: int, scratch: str, earlier: set[int]) -> None:
             others = descendants(child for child in below if child.pid in earlier)
             known = {process for process in known if process.is_running()} | (below - others)
         time.sleep(0.5)
-    for _ in range(2):  # the second pass catches what was forked during the first
-        kill(known | marked(SCRATCH, scratch))
-    shutil.rmtree(scratch, ignore_errors=True)
-
-
-if __name__ == "__main__":
-    _main(int(sys.argv[1]), sys.argv[2], set(map(int, sys.argv[3:])))
+    scratch = pathlib.Path(folder)
+    known |= _recorded(scratch, "*.adopted") | _recorded(scratch, "*.node")
+    for _ in range(2):  # the second pass catches what was forked or written during the first
+        shutil.rmtree(scratch, ignore_errors=True)
+        kill(known | _marked(scratch))

@@ -1,162 +1,157 @@
-"""A graph as a Launchpad program, and a supervised way to launch it.
+"""A graph as a Launchpad program. Our supervisor watches its nodes, whether we start them or `lp.launch` does.
 
-`lp.launch` notices no dead or hung node, exits with 0 after a failure and leaves orphans. So `Launcher` takes
-the functions that Launchpad would run for each node, and runs them itself, in processes or in threads.
+By itself, `lp.launch` notices no dead or hung node, exits with 0 after a failure and leaves orphans. The nodes are
+plain `PyNode`s, because a `CourierNode` would let any user of the machine run code as the run's owner.
 """
 
-import abc
+import atexit
 import concurrent.futures
-import contextlib
-import pathlib
+import ctypes
+import functools
+import os
+import signal
 import sys
-import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import cloudpickle
-
-from rltoolkit import _grpc
-from rltoolkit.launch._courier import Line, Service, UnsupervisedService, lp
+from rltoolkit import _background, _grpc, _scratch
+from rltoolkit._errors import InputError
+from rltoolkit.launch import _janitor
 from rltoolkit.launch._graph import Graph
-from rltoolkit.launch._portable import Parcel
-from rltoolkit.launch._processes import Forker, Process, kill
+from rltoolkit.launch._host import describe_exception
+from rltoolkit.launch._service import Service
+from rltoolkit.launch._signals import Interruption
+from rltoolkit.launch._supervisor import Workers
+from rltoolkit.launch._workers import Functions, LocalWorkers, services
 
-_GRACE_SECONDS = 1.5  # for nodes to close their simulators
+_grpc.prepare()
+import launchpad as lp  # noqa: E402 - needs the line above
+
+# Supervises a run. It is given whether the nodes are processes, and a way to get the `Workers` for its graph.
+Supervise = Callable[[bool, Callable[[Graph, Interruption], Workers]], object]
 
 
-def make_program(graph: Graph, check_portable: Callable[[], None]) -> lp.Program:
-    """For `lp.launch`. `check_portable` explains why a node cannot be pickled, should that happen."""
-    return _build(graph, UnsupervisedService, check_portable)[0]
+class _Node(lp.PyNode):
+    """Its service is given to it at the launch, when the run's private folder has been made."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(self._serve)
+        self.name = name
+        self.service: Callable[[], None]
+        self.on_launch: Callable[[bool], None] | None = None
+
+    def bind_addresses(self, **keywords: Any) -> None:
+        """`lp.launch` calls this in the launching process, before it starts any node."""
+        if self.on_launch:
+            self.on_launch(self.launch_context.launch_type.value.endswith("_mp"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"on_launch": None}
+
+    def _serve(self) -> None:
+        self.service()
 
 
-def _build(graph: Graph, service: type[Service], explain: Callable[[], None] | None) -> tuple[Any, dict[str, Any]]:
+def make_program(graph: Graph, supervise: Supervise | None = None) -> lp.Program:
+    """`supervise` is called in a thread of the launching process, if the program is given to `lp.launch`."""
     program = lp.Program(graph.name)
-    nodes = {spec.name: lp.CourierNode(service, courier_kwargs={"thread_pool_size": 8}) for spec in graph.nodes}
     for spec in graph.nodes:
-        addresses = {name: nodes[name].courier_address for name in [*spec.peers, graph.leader]}
-        nodes[spec.name].configure(Parcel(spec, explain), graph.limits, addresses, graph.leader)
-        program.add_node(nodes[spec.name], label=spec.group)
-    return program, nodes
+        program.add_node(_Node(spec.name), label=spec.group)
+    if supervise:
+        _own_nodes(program)[graph.leader].on_launch = functools.partial(_supervise_launch, program, supervise)
+    return program
 
 
-class _Reserved(lp.AbstractAddressBuilder):
-    def __init__(self, port: int) -> None:
-        self._port = port
+def functions(graph: Graph, launch_type: str) -> Functions:
+    """What Launchpad would run for each node of the graph's program."""
+    nodes = _own_nodes(make_program(graph))
+    for name, service in services(graph).items():
+        nodes[name].service = service
+        nodes[name]._initialize_context(lp.LaunchType(launch_type), launch_config=None)
+    return {name: node.function for name, node in nodes.items()}
 
-    def build(self) -> str:
-        return f"localhost:{self._port}"
+
+def _own_nodes(program: lp.Program) -> dict[str, _Node]:
+    return {node.name: node for node in program.get_all_nodes() if isinstance(node, _Node)}
 
 
-class _Launcher(abc.ABC):
-    """The supervisor's `Workers`, but for how a node's function is run."""
+def _supervise_launch(program: lp.Program, supervise: Supervise, in_processes: bool) -> None:
+    """Returns when the nodes may start, or raises what keeps the run from starting."""
+    ready: concurrent.futures.Future[Interruption] = concurrent.futures.Future()
 
-    def __init__(self, graph: Graph, launch_type: lp.LaunchType) -> None:
-        self._graph, self._specs = graph, {spec.name: spec for spec in graph.nodes}
-        self._nodes = _build(graph, Service, None)[1]
-        self._ports = [_grpc.reserve_port() for _ in self._nodes]  # held throughout, for restarted nodes
-        for node, holder in zip(self._nodes.values(), self._ports, strict=True):
-            node._initialize_context(launch_type, launch_config=None)
-            node.courier_address.bind(_Reserved(holder.getsockname()[1]))
-        self._lines = {name: Line(node.courier_address) for name, node in self._nodes.items()}
+    def make_workers(graph: Graph, interruption: Interruption) -> Workers:
+        workers = _LaunchedWorkers(graph, program)
+        ready.set_result(interruption)
+        return workers
 
-    def ask(self, name: str, payload: bytes, timeout: float) -> concurrent.futures.Future[bytes]:
-        return self._lines[name].ask(payload, timeout)
+    def run() -> None:
+        try:
+            supervise(in_processes, make_workers)
+        except Exception as error:
+            if not ready.done():
+                return ready.set_exception(error)
+            print(f"error: {describe_exception('The launcher', error)}", file=sys.stderr, flush=True)
+            _exit_later_with(2 if isinstance(error, InputError) else 1)
+        return None
 
-    def stop(self, names: Sequence[str]) -> bool:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        # Those that others call go last, so that nobody is left waiting for an answer.
-        for wave in ([n for n in names if self._specs[n].replaceable], *[[n] for n in reversed(names)]):
-            asked = {name: self.ask(name, b"quit", 1) for name in wave if self._is_running(name)}
-            while any(map(self._is_running, asked)) and time.monotonic() < deadline:
-                if all(reply.done() and reply.exception() for reply in asked.values()):
-                    break
-                time.sleep(0.005)
-        self._lines |= {name: Line(self._nodes[name].courier_address) for name in names}  # drops the connections
-        return self._kill(names)
+    supervisor = _background.start("supervisor", run)
+    interruption = ready.result()
 
-    def lack(self, name: str) -> None:
-        """One machine always has room."""
-        return
+    def interrupt() -> None:
+        interruption.number = interruption.number or signal.SIGTERM
 
-    def outage(self, urgent: bool) -> None:
-        return
+    lp.register_stop_handler(interrupt)
+    # These run last to first, after Launchpad has waited for the nodes.
+    atexit.register(supervisor.result)
+    atexit.register(interrupt)
+
+
+def _exit_later_with(code: int) -> None:
+    """Python has no way to set the exit status without exiting, so the C library does it once Python has finished."""
+    libc = ctypes.CDLL(None)
+    libc["__cxa_atexit"](libc["_exit"], ctypes.c_void_p(code), None)
+
+
+class _LaunchedWorkers(LocalWorkers):
+    """Nodes that Launchpad starts, once. A node's socket is there for as long as it serves."""
+
+    def __init__(self, graph: Graph, program: lp.Program) -> None:
+        super().__init__(graph)
+        self._scratch, nodes = _scratch.folder(), _own_nodes(program)
+        self._has_other_nodes = len(program.get_all_nodes()) > len(nodes)
+        for name, service in services(graph).items():
+            nodes[name].service = functools.partial(_serve_and_linger, service)
+
+    def start(self, name: str) -> None:
+        """Launchpad does."""
+
+    def death(self, name: str) -> str | None:
+        had_process = (self._scratch / f"{name}.node").exists()
+        return f"{name} died." if had_process and not _janitor.node_process(self._scratch, name) else None
+
+    def stack(self, name: str) -> str:
+        return "  (none: it does not answer)"
 
     def close(self) -> None:
-        self.stop(list(self._nodes))
-        for holder in self._ports:
-            holder.close()
-
-    @abc.abstractmethod
-    def _is_running(self, name: str) -> bool: ...
-
-    @abc.abstractmethod
-    def _kill(self, names: Sequence[str]) -> bool:
-        """Ends what has not quit by itself, and returns whether all are gone."""
-
-
-class ProcessLauncher(_Launcher):
-    """`local_mp`. Each node's output goes to a log of its own."""
-
-    def __init__(self, graph: Graph, forker: Forker, logs: pathlib.Path) -> None:
-        super().__init__(graph, lp.LaunchType.LOCAL_MULTI_PROCESSING)
-        self._forker, self._logs = forker, logs
-        self._processes: dict[str, Process] = {}
-
-    def death(self, name: str) -> str | None:
-        process = self._processes[name]
-        if process.is_running():
-            return None
-        tail = process.log_tail()
-        return f"{name} {self._forker.describe_exit(process)}." + (f" Its log ends:\n{tail}" if tail else "")
-
-    def stack(self, name: str) -> str:
-        return self._processes[name].stack()
-
-    def start(self, name: str) -> None:
-        function, log = cloudpickle.dumps(self._nodes[name].function), self._logs / f"{name}.log"
-        self._processes[name] = self._forker.fork(function, log, self._graph.limits.startup_timeout)
+        if not self.stop(list(self._specs)) or self._has_other_nodes:
+            os.kill(os.getpid(), signal.SIGTERM)  # as `lp.stop` does
 
     def _is_running(self, name: str) -> bool:
-        return name in self._processes and self._processes[name].is_running()
+        return (self._scratch / name).exists() and not self.death(name)
 
     def _kill(self, names: Sequence[str]) -> bool:
-        return kill([self._processes[name] for name in names if name in self._processes])
+        stuck = [_janitor.node_process(self._scratch, name) for name in names if self._is_running(name)]
+        _janitor.kill(filter(None, stuck))
+        return all(stuck)
 
 
-class ThreadLauncher(_Launcher):
-    """`local_mt`. A thread cannot be killed, so a node that hangs ends the run rather than restart."""
-
-    def __init__(self, graph: Graph) -> None:
-        super().__init__(graph, lp.LaunchType.LOCAL_MULTI_THREADING)
-        self._threads: dict[str, threading.Thread] = {}
-        self._errors: dict[str, str] = {}
-
-    def death(self, name: str) -> str | None:
-        return None if self._is_running(name) else f"{name} ended:\n{self._errors.get(name)}"
-
-    def stack(self, name: str) -> str:
-        with contextlib.suppress(KeyError):
-            return "".join(traceback.format_stack(sys._current_frames()[self._threads[name].ident or 0]))
-        return ""
-
-    def start(self, name: str) -> None:
-        def run() -> None:
-            try:
-                self._nodes[name].function()
-            except Exception:
-                self._errors[name] = traceback.format_exc()
-
-        self._nodes[name]._instance = None  # Launchpad would reuse the service of an earlier start
-        self._threads[name] = threading.Thread(target=run, name=name, daemon=True)
-        self._threads[name].start()
-
-    def _is_running(self, name: str) -> bool:
-        return name in self._threads and self._threads[name].is_alive()
-
-    def _kill(self, names: Sequence[str]) -> bool:
-        deadline = time.monotonic() + _GRACE_SECONDS
-        for name in filter(self._is_running, names):
-            self._threads[name].join(max(0, deadline - time.monotonic()))
-        return not any(map(self._is_running, names))
+def _serve_and_linger(service: Service) -> None:
+    """So that the program's `wait()` returns only when the summary is written and the run folder is free."""
+    try:
+        service()
+    except FileNotFoundError:
+        if service.scratch.exists():  # else the run ended before this node had started
+            raise
+    while service.scratch.exists():
+        time.sleep(0.05)

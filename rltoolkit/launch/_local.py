@@ -1,12 +1,15 @@
 """Runs a graph in the calling thread, by stepping its nodes in turn."""
 
 import contextlib
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
 
+from rltoolkit import _clock
 from rltoolkit._errors import RunError
-from rltoolkit.launch._graph import Graph, Status, Waiting, describe_deadlock
+from rltoolkit.launch import _janitor
+from rltoolkit.launch._graph import Graph, Node, Status, Waiting, describe_deadlock
 from rltoolkit.launch._host import describe_exception
 from rltoolkit.launch._signals import Interruption
 from rltoolkit.launch._watchdog import Watchdog
@@ -34,14 +37,16 @@ def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) ->
             save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
             watchdog.starting("The final checkpoint")
             leader.stop(status, error, save)
-            while leader.step() is not Status.DONE:
+            while _step(leader, interruption, is_leader=True) is not Status.DONE:
                 time.sleep(0.001)
 
     def close(name: str) -> None:
         watchdog.stepping(f"Closing {name}")
-        # After a signal, which reaches simulators too, there may be nothing left to close.
-        with contextlib.suppress(*[Exception] * bool(interruption.number)):
+        try:
             nodes[name].close()
+        except Exception:
+            if not interruption.number:  # a signal reaches simulators too, and may leave nothing to close
+                raise
 
     with Watchdog(graph.limits, lambda report: end("failed", report)) as watchdog, contextlib.ExitStack() as stack:
         try:
@@ -49,7 +54,8 @@ def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) ->
                 if interruption.number and nodes:
                     return end("interrupted", None)
                 watchdog.starting(spec.name)
-                nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
+                with _janitor.adopting() if spec.replaceable else contextlib.nullcontext():
+                    nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
                 stack.callback(close, spec.name)
             _step_until_done(graph, nodes, interruption, watch, watchdog)
             return watch(nodes[graph.leader], final=True)
@@ -71,7 +77,7 @@ def _step_until_done(
     watchdog: Watchdog,
 ) -> None:
     leader, running = nodes[graph.leader], dict(nodes)
-    last_work = time.monotonic()
+    last_work = _clock.now()
     while graph.leader in running:
         waits = {}
         for name, node in list(running.items()):
@@ -80,15 +86,26 @@ def _step_until_done(
                 if interruption.number:
                     leader.stop("interrupted")
                 watchdog.stepping(name)
-                status = node.step()
+                status = _step(node, interruption, is_leader=node is leader)
                 watch(leader)
             if isinstance(status, Waiting):
                 waits[name] = status.reason
             elif status is Status.DONE:
                 del running[name]
         if len(waits) < len(running) or not running:
-            last_work = time.monotonic()
-        elif time.monotonic() - last_work > graph.limits.stall_timeout:
+            last_work = _clock.now()
+        elif _clock.now() - last_work > graph.limits.stall_timeout:
             raise RunError(describe_deadlock(waits))
         else:
             time.sleep(0.001)
+
+
+def _step(node: Node, interruption: Interruption, is_leader: bool) -> Status | Waiting:
+    """A KeyboardInterrupt that the user's own code raises counts as Ctrl-C."""
+    try:
+        return node.step()
+    except KeyboardInterrupt:
+        if interruption.is_urgent:
+            raise
+        interruption.number = interruption.number or signal.SIGINT
+        return Status.WORKING if is_leader else Status.DONE

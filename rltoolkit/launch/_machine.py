@@ -4,7 +4,7 @@ import contextlib
 import os
 import pathlib
 import resource
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import psutil
 
@@ -17,6 +17,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def shared_gpu() -> dict[str, str]:
+    """Has JAX take a GPU's memory as it needs it, not three quarters at once, unless the user has chosen."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    return {name: os.environ.get(name, "false")}
+
+
 def memory() -> tuple[int, int]:
     """Bytes in all, and bytes free, within any cgroup's limit."""
     limits = list(_cgroup_limits(("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")))
@@ -26,7 +32,7 @@ def memory() -> tuple[int, int]:
 
 
 def require_threads(needed: int) -> None:
-    """Under too low a limit, Courier and Reverb hang without a word."""
+    """Under too low a limit, Reverb hangs without a word."""
     limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
     if limit != resource.RLIM_INFINITY:
         mine = [p.info for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"]]
@@ -70,3 +76,16 @@ def _cache(cgroup: pathlib.Path) -> int:
     return sum(
         int(statistics.get(f"total_{name}", statistics.get(name, 0))) for name in ("inactive_file", "active_file")
     )
+
+
+@contextlib.contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(previous)

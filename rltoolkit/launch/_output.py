@@ -6,9 +6,15 @@ import pathlib
 import sys
 from collections.abc import Iterator
 
+from rltoolkit import _streams
+
 
 def open_log(path: pathlib.Path) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    """If the log's folder has been deleted, the output is dropped: the run must still be able to save its state."""
+    try:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    except FileNotFoundError:
+        return os.open(os.devnull, os.O_WRONLY)
 
 
 @contextlib.contextmanager
@@ -18,9 +24,10 @@ def native_stderr_to(path: pathlib.Path) -> Iterator[None]:
     original, log = os.dup(2), open_log(path)
     with contextlib.ExitStack() as stack:
         stack.callback(os.close, original)
-        if sys.stderr is sys.__stderr__:
+        if _streams.unwrapped(sys.stderr) is sys.__stderr__:
             kept = stack.enter_context(open(original, "w", buffering=1, closefd=False, errors="backslashreplace"))
-            stack.enter_context(contextlib.redirect_stderr(kept))
+            stack.enter_context(contextlib.redirect_stderr(_streams.forgiving(kept)))
+            stack.callback(sys.stderr.flush)  # or closing could fail
         os.dup2(log, 2)
         os.close(log)
         stack.callback(os.dup2, original, 2)

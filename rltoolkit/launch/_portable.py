@@ -7,7 +7,7 @@ import inspect
 import os
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import cloudpickle
@@ -70,20 +70,18 @@ class _Sealed:
 
 
 class Parcel:
-    """Holds a value. In another process it first restores the sender's `sys.path` and absl flags.
+    """Holds a value. In another process it first sets variables, and restores the sender's `sys.path` and absl flags.
 
-    Without that, a module beside the user's script would not import, and a flag that an imported module
-    defines would silently have its default.
+    Unpickling imports the user's modules. Without the variables, one that makes a JAX array would start a GPU in every
+    node. Without the rest, a module beside the script would not import, and its flags would have their defaults.
     """
 
-    def __init__(self, value: Any, explain: Callable[[], None] | None = None) -> None:
-        self._value, self._explain = value, explain
+    def __init__(self, value: Any, environment: Mapping[str, str]) -> None:
+        self._value, self._environment = value, environment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._explain and _pickling_error(self._value):
-            self._explain()
         path = [os.path.abspath(entry) for entry in sys.path]
-        return Parcel, (_Sealed(cloudpickle.dumps(self._value), path, _changed_flags()),)
+        return Parcel, (_Sealed(cloudpickle.dumps(self._value), path, _changed_flags()), self._environment)
 
     @property
     def has_travelled(self) -> bool:
@@ -92,6 +90,7 @@ class Parcel:
     def open(self, first_on_path: str | None = None) -> Any:
         if isinstance(self._value, _Sealed):
             sealed = self._value
+            _apply_environment(self._environment)
             launchpad = os.path.join("launchpad", "nodes", "python")  # it would shadow a user's node.py
             sys.path[:] = sealed.path + [p for p in sys.path if p not in sealed.path and not p.endswith(launchpad)]
             if first_on_path and os.path.isdir(first_on_path):
@@ -102,7 +101,7 @@ class Parcel:
         return self._value
 
 
-def apply_environment(environment: Mapping[str, str]) -> None:
+def _apply_environment(environment: Mapping[str, str]) -> None:
     """Sets variables in a process that may have imported JAX, but has not used it."""
     os.environ.update(environment)
     if "JAX_PLATFORMS" in environment and "jax" in sys.modules:  # it is read on import

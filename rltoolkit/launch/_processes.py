@@ -24,8 +24,9 @@ from typing import NoReturn
 
 import psutil
 
+from rltoolkit import _clock, _scratch
 from rltoolkit._errors import RunError
-from rltoolkit.launch import _janitor
+from rltoolkit.launch import _janitor, _signals
 from rltoolkit.launch._output import open_log
 
 _MARK = "RLTOOLKIT_PROCESS"  # inherited by all that a process starts
@@ -42,9 +43,9 @@ def early_variables() -> dict[str, str]:
 
 
 class Process:
-    """One node's process on this host, with its log."""
+    """One node's process on this host, with its log. With no `mark`, the processes that it starts may outlive it."""
 
-    def __init__(self, pid: int, mark: str, log: pathlib.Path, log_start: int) -> None:
+    def __init__(self, pid: int, mark: str | None, log: pathlib.Path, log_start: int) -> None:
         self.pid = pid
         self.exit_code: int | None = None
         self._mark, self._log, self._log_start = mark, log, log_start
@@ -59,13 +60,19 @@ class Process:
 
     def kill(self) -> None:
         """With its process group, its descendants, and whatever left both but kept its environment."""
-        _janitor.kill([*self._handles, *_janitor.marked(_MARK, self._mark)])
+        if self._mark is None:
+            for handle in self._handles:
+                with contextlib.suppress(psutil.Error):
+                    handle.kill()
+            return
+        marked = [each for each, variables in _janitor.environments().items() if variables.get(_MARK) == self._mark]
+        _janitor.kill([*self._handles, *marked])
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.pid, signal.SIGKILL)
 
     def stack(self) -> str:
         """From faulthandler, which needs no lock, so it works while native code holds the interpreter."""
-        size = self._log.stat().st_size
+        size = log_size(self._log)
         for handle in self._handles:
             with contextlib.suppress(psutil.Error):
                 if handle.status() == psutil.STATUS_STOPPED:
@@ -84,6 +91,10 @@ class Process:
         return ""
 
 
+def log_size(log: pathlib.Path) -> int:
+    return log.stat().st_size if log.exists() else 0
+
+
 def kill(processes: Sequence[Process]) -> bool:
     """Returns whether all are gone."""
     for process in processes:
@@ -94,7 +105,7 @@ def kill(processes: Sequence[Process]) -> bool:
     return not alive
 
 
-def become_node(log: pathlib.Path, mark: str) -> None:
+def become_node(log: pathlib.Path, mark: str | None) -> None:
     """Makes this process one that a `Process` can inspect and end."""
     descriptor = open_log(log)
     os.dup2(descriptor, 1)
@@ -102,7 +113,8 @@ def become_node(log: pathlib.Path, mark: str) -> None:
     print(f"{time.strftime('%F %T')} {log.stem} is process {os.getpid()} on {os.uname().nodename}", flush=True)
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR1)
-    os.environ[_MARK] = mark
+    if mark:
+        os.environ.update({_MARK: mark, **_janitor.mark()})
 
 
 class Forker:
@@ -111,17 +123,16 @@ class Forker:
     def __init__(self, preload: Sequence[str]) -> None:
         self._preload = preload
         self._processes: dict[int, Process] = {}
-        self._log = pathlib.Path(os.environ[_janitor.SCRATCH], "forker.log")
+        self._log = _scratch.folder() / "forker.log"
         self._spawn()
 
-    def fork(self, pickled_function: bytes, log: pathlib.Path, timeout: float) -> Process:
-        mark, deadline = uuid.uuid4().hex, time.monotonic() + timeout
-        log_start = log.stat().st_size if log.exists() else 0
+    def fork(self, pickled_function: bytes, log: pathlib.Path, timeout: float, owns_children: bool) -> Process:
+        mark, log_start = uuid.uuid4().hex if owns_children else None, log_size(log)
         for _ in range(2):  # the helper can be killed like any other process
             with contextlib.suppress(OSError, EOFError):
                 self._connection.send((pickled_function, log, mark))
-                while self._connection.poll(max(0, deadline - time.monotonic())):
-                    if (pid := self._receive()) is not None:
+                for seconds in _clock.slices(timeout):
+                    if self._connection.poll(seconds) and (pid := self._receive()) is not None:
                         self._processes[pid] = Process(pid, mark, log, log_start)
                         return self._processes[pid]
             self.close()
@@ -150,12 +161,10 @@ class Forker:
 
     def _spawn(self) -> None:
         self._connection, theirs = Pipe()
-        arguments = (theirs.fileno(), os.getpid(), list(self._preload))
-        path = [os.path.abspath(entry) for entry in sys.path]
-        program = f"import sys; sys.path[:] = {path!r}; import {__name__} as m; m._serve(*{arguments!r})"
+        arguments = (theirs.fileno(), os.getpid(), list(self._preload), str(self._log.parent))
         with theirs, open(open_log(self._log), "ab") as log:
             self._helper = subprocess.Popen(
-                [sys.executable, "-u", "-c", program],
+                _janitor.python_call(__name__, "_serve", *arguments),
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -180,10 +189,10 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _serve(descriptor: int, launcher: int, preload: list[str]) -> NoReturn:
+def _serve(descriptor: int, launcher: int, preload: list[str], scratch: str) -> NoReturn:
     _die_with(launcher)
     # A scheduler signals every process of a job. A handler, unlike SIG_IGN, is not passed on to simulators.
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    for number in _signals.STOPS:
         signal.signal(number, lambda number, frame: None)
     for module in preload:
         importlib.import_module(module)
@@ -195,7 +204,8 @@ def _serve(descriptor: int, launcher: int, preload: list[str]) -> NoReturn:
                 task = connection.recv()
                 if (pid := os.fork()) == 0:
                     connection.close()
-                    _run(helper, *task)
+                    with _scratch.using(pathlib.Path(scratch)):
+                        _run(helper, *task)
                 connection.send((pid, None))
             with contextlib.suppress(ChildProcessError):
                 while (ended := os.waitpid(-1, os.WNOHANG))[0]:
@@ -206,7 +216,7 @@ def _serve(descriptor: int, launcher: int, preload: list[str]) -> NoReturn:
     os._exit(0)
 
 
-def _run(helper: int, pickled_function: bytes, log: pathlib.Path, mark: str) -> NoReturn:
+def _run(helper: int, pickled_function: bytes, log: pathlib.Path, mark: str | None) -> NoReturn:
     exit_code = 1
     try:
         os.setsid()

@@ -73,7 +73,7 @@ class RayLauncher:
 
     def start(self, name: str) -> None:
         start = self._starts[name] = _Start(self._specs[name])
-        parcel = cloudpickle.dumps(Parcel(start.spec))
+        parcel = cloudpickle.dumps(Parcel(start.spec, start.spec.environment))
         start.life = _background.start(name, lambda: self._live(start, parcel))
 
     def stop(self, names: Sequence[str]) -> bool:
@@ -87,9 +87,10 @@ class RayLauncher:
         deadline = time.monotonic() + _GRACE_SECONDS
         for wave in waves:
             for start in wave:
-                start.actor.quit.remote()
-                if start.spec.name == self._graph.leader:  # it closes the run's files, however slow the others were
-                    deadline = time.monotonic() + _GRACE_SECONDS
+                closing = start.actor.quit.remote()
+                if start.spec.name == self._graph.leader:  # it closes the run's files, and a logger may upload
+                    patience = self._graph.limits.startup_timeout if _answer(closing) else _GRACE_SECONDS
+                    deadline = time.monotonic() + patience
             concurrent.futures.wait([start.life for start in wave], max(0, deadline - time.monotonic()))
         keepers = {start.host: start.keeper for start in reachable if start.keeper}
         kills = [keeper.kill.remote([s.mark for s in starts if s.host == host]) for host, keeper in keepers.items()]
@@ -161,13 +162,15 @@ class RayLauncher:
             if place.version != rltoolkit.__version__:
                 raise RunError(f"That host has rltoolkit {place.version}, and this one {rltoolkit.__version__}.")
             start.keeper = self._keeper(place.host)
-            folder = _get(start.keeper.adopt.remote(start.spec.name, place.pid, start.mark))
+            name, is_leader = start.spec.name, start.spec.name == self._graph.leader
+            folder = _get(start.keeper.adopt.remote(name, place.pid, start.mark, not is_leader))
             # An http_proxy would otherwise capture calls to Reverb.
             peers = ",".join(["localhost", *[host.address for host in self._head.hosts.values()]])
             variables = {_grpc.ADDRESS: self._head.address(place.host), "no_grpc_proxy": peers}
-            orders = Orders(
-                start.spec.name, start.mark, self._prefix, folder, os.getcwd(), variables, self._graph.limits
-            )
+            if start.spec.needs.beside_launcher:  # the user's loggers read variables such as WANDB_MODE
+                variables = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | variables
+            mark = None if is_leader else start.mark
+            orders = Orders(name, mark, self._prefix, folder, os.getcwd(), variables, self._graph.limits)
             life = start.actor.run.remote(orders, parcel)
             start.running = True
             _get(life)

@@ -14,11 +14,10 @@ from typing import Any, NamedTuple
 import ray
 
 import rltoolkit
-from rltoolkit._errors import NoAnswerError
-from rltoolkit.launch import _janitor, _processes, _shipping
+from rltoolkit import _clock, _scratch
+from rltoolkit.launch import _janitor, _processes, _ray_daemon, _shipping, _signals
 from rltoolkit.launch._graph import Limits
 from rltoolkit.launch._host import Host
-from rltoolkit.launch._portable import apply_environment
 
 SUPERVISION = "supervision"  # threads that other nodes' calls cannot use up
 _remote: Any = ray.remote  # whose annotations leave out half of its options
@@ -34,7 +33,7 @@ class Orders(NamedTuple):
     """What a node's process needs to know before it opens its parcel."""
 
     name: str
-    mark: str
+    mark: str | None
     prefix: str  # of the names of this run's actors
     folder: str  # its keeper's
     cwd: str
@@ -50,21 +49,22 @@ class Line:
         self._actor: Any = None
 
     def send(self, payload: bytes, timeout: float) -> bytes:
-        deadline = time.monotonic() + timeout
-        while (left := deadline - time.monotonic()) > 0:
+        reply = None
+        for seconds in _clock.slices(timeout):
             try:
-                actor = self._actor = self._actor or ray.get_actor(self._actor_name)
-                return ray.get(actor.call.remote(payload), timeout=left)
+                self._actor = self._actor or ray.get_actor(self._actor_name)
+                reply = reply or self._actor.call.remote(payload)
+                return ray.get(reply, timeout=seconds)
             except ray.exceptions.GetTimeoutError:
-                break
+                pass
             except (ValueError, ray.exceptions.ActorDiedError):  # not there yet, or gone with all that the call did
-                self._actor = None
+                self._actor = reply = None
                 time.sleep(0.05)
             except ray.exceptions.RayError:  # the call may have run, so it must not be sent again
                 self._actor = None
-                time.sleep(min(left, 3))  # if the other node has died, the supervisor is to blame that one
-                raise NoAnswerError(f"The connection to {self._name} broke during a call.") from None
-        raise TimeoutError
+                time.sleep(3)  # if the other node has died, the supervisor is to blame that one
+                break
+        raise ConnectionError
 
 
 @_remote(max_concurrency=8, concurrency_groups={SUPERVISION: 4}, enable_task_events=False)
@@ -73,6 +73,7 @@ class NodeActor:
 
     def __init__(self) -> None:
         self._host: Host | None = None
+        self._stepped = False
         self._opened, self._quit = threading.Event(), threading.Event()
         _survive_scheduler()
 
@@ -83,15 +84,15 @@ class NodeActor:
     @ray.method(concurrency_group=SUPERVISION)
     def run(self, orders: Orders, parcel: bytes) -> None:
         folder = pathlib.Path(orders.folder)
-        _processes.become_node(folder / f"{orders.name}.log", orders.mark)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM, signal.SIGHUP])  # simulators inherit the mask
-        os.environ.update({**orders.variables, _janitor.SCRATCH: orders.folder})
+        os.environ.update(orders.variables)
         os.chdir(orders.cwd if os.access(orders.cwd, os.X_OK) else folder)
-        spec = pickle.loads(parcel).open(first_on_path=str(folder / "code"))
-        apply_environment(spec.environment)
-        self._host = Host(spec, orders.limits, lambda name: Line(orders.prefix, name).send)
-        self._opened.set()
-        self._host.run(self._quit.is_set, back_off=True)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals.STOPS)  # simulators inherit the mask
+        with _scratch.using(folder):
+            _processes.become_node(folder / f"{orders.name}.log", orders.mark)
+            self._host = Host(orders.name, orders.limits, lambda name: Line(orders.prefix, name).send)
+            self._opened.set()
+            self._host.run(lambda: pickle.loads(parcel).open(str(folder / "code")), self._quit.is_set, back_off=True)
+        self._stepped = True
         self._quit.wait()
         self._host.close()
 
@@ -107,8 +108,10 @@ class NodeActor:
         return self._host.serve(payload)
 
     @ray.method(concurrency_group=SUPERVISION)
-    def quit(self) -> None:
+    def quit(self) -> bool:
+        """Returns whether the node has only to close."""
         self._quit.set()
+        return self._stepped
 
 
 @_remote(num_cpus=0, max_concurrency=4, enable_task_events=False)
@@ -117,21 +120,22 @@ class Keeper:
 
     def __init__(self, code: bytes | None) -> None:
         _survive_scheduler()
-        self._guard = _janitor.guard()  # never left: the janitor acts when Ray ends this process
+        # It is never left: the janitor acts when Ray ends this process.
+        self._guard = _janitor.guard(parent=os.environ.get(_ray_daemon.SCRATCH))
         self._guard.__enter__()
-        self._folder = pathlib.Path(os.environ[_janitor.SCRATCH])
+        self._folder = _scratch.folder()
         self._processes: dict[str, _processes.Process] = {}
         self._sent: dict[str, int] = {}
         self._lock = threading.Lock()
         if code:
             _shipping.unpack(code, self._folder / "code")
 
-    def adopt(self, name: str, pid: int, mark: str) -> str:
+    def adopt(self, name: str, pid: int, mark: str, owns_children: bool) -> str:
         """Returns the folder for the node's log and temporary files."""
         log = self._folder / f"{name}.log"
         log.touch()
         self._sent.setdefault(name, 0)
-        self._processes[mark] = _processes.Process(pid, mark, log, log.stat().st_size)
+        self._processes[mark] = _processes.Process(pid, mark if owns_children else None, log, log.stat().st_size)
         return str(self._folder)
 
     def output(self) -> dict[str, bytes]:
@@ -157,5 +161,7 @@ class Keeper:
 
 def _survive_scheduler() -> None:
     """A scheduler signals every process of a job. Unlike `signal`, faulthandler works off the main thread."""
-    faulthandler.register(signal.SIGTERM, os.open(os.devnull, os.O_WRONLY), all_threads=False)
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    for number in _signals.STOPS:
+        faulthandler.register(number, nowhere, all_threads=False)
     os.register_at_fork(after_in_child=lambda: faulthandler.unregister(signal.SIGTERM))

@@ -12,10 +12,12 @@ from collections.abc import Mapping
 
 import psutil
 
+from rltoolkit import _clock, _scratch
 from rltoolkit._errors import RunError
-from rltoolkit.launch._janitor import SCRATCH, kill
+from rltoolkit.launch import _janitor, _signals
 from rltoolkit.launch._output import open_log
 
+SCRATCH = "RLTOOLKIT_SCRATCH"  # tells the processes of this Ray of a private folder that goes with it
 # Ray reads these on import, in every process.
 SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -28,6 +30,7 @@ _DAEMON_SETTINGS = {
     "RAY_enable_worker_prestart": "0",  # such workers lack a node's variables, so they would never be used
     "RAY_prestart_worker_first_driver": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_process_group_cleanup_enabled": "0",  # that would end a logger's upload
 }
 _FLAGS = ["--block", "--include-log-monitor=false", "--min-worker-port=0", "--max-worker-port=0"]
 _HEAD_FLAGS = ["--head", "--port=0", "--include-dashboard=false", "--disable-usage-stats", "--no-monitor"]
@@ -51,13 +54,14 @@ class Daemon:
     """A head, or a worker host if `head` is given. Use it inside `_janitor.guard`, which ends it."""
 
     def __init__(self, address: str, token: Mapping[str, str], head: str | None = None, cpus: int | None = None):
-        self._folder = pathlib.Path(os.environ[SCRATCH], "ray")
+        self._folder = _scratch.folder() / "ray"
         self._folder.mkdir(mode=0o700)
         self._log = self._folder / "start.log"
         flags = [*_FLAGS, *([f"--address={head}"] if head else _HEAD_FLAGS), *[f"--num-cpus={cpus}"] * bool(cpus)]
         path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         package_folder = str(pathlib.Path(__file__).parents[2])
         path += [package_folder] * (package_folder not in site.getsitepackages())  # a checkout, perhaps not installed
+        own = {"PYTHONPATH": os.pathsep.join(path), SCRATCH: str(_scratch.folder())}
         with open(open_log(self._log), "ab") as log:
             self._process = subprocess.Popen(
                 [sys.executable, "-c", f"import {__name__} as m; m._start({address!r}, {flags!r})"],
@@ -65,32 +69,38 @@ class Daemon:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env={**_DAEMON_SETTINGS, **os.environ, **SETTINGS, **token, "PYTHONPATH": os.pathsep.join(path)},
+                env={**_DAEMON_SETTINGS, **os.environ, **SETTINGS, **token, **own},
                 start_new_session=True,  # Ctrl-C is for the launcher
             )
+        _janitor.adopt(self._process.pid)
 
     def await_start(self, timeout: float) -> str:
         """Returns the head's address."""
-        deadline, note = time.monotonic() + timeout, self._folder / "ray_current_cluster"
+        deadline, note = _clock.now() + timeout, self._folder / "ray_current_cluster"
         while not (note.exists() and (address := note.read_text().strip())):
-            if not self.is_running() or time.monotonic() > deadline:
+            if not self.is_running() or _clock.now() > deadline:
                 raise RunError(f"Ray did not start:\n{self._log.read_text(errors='replace')[-3000:]}")
             time.sleep(0.02)
         return address
+
+    def adopt_family(self) -> None:
+        """Call once Ray is in use. If its head then dies, its agents lose their parent, and would live on."""
+        for process in _janitor.descendants([psutil.Process(self._process.pid)]):
+            _janitor.adopt(process.pid)
 
     def is_running(self) -> bool:
         return self._process.poll() is None
 
     def close(self) -> None:
-        if self.is_running():  # with all below it: Ray's agents overwrite the environment by which a guard knows them
-            kill([psutil.Process(self._process.pid)])
+        if self.is_running():
+            _janitor.kill([psutil.Process(self._process.pid)])
         self._process.wait()
 
 
 def _start(address: str, flags: list[str]) -> None:
     """`ray start` in the current folder, without the parts that would reach or serve anyone outside the cluster."""
     # A scheduler signals every process of a job, and Ray must last until the checkpoint is written.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM, signal.SIGHUP])
+    signal.pthread_sigmask(signal.SIG_BLOCK, set(_signals.STOPS) - {signal.SIGINT})
     from ray._private import node, ray_constants, services
     from ray.scripts import scripts
 

@@ -9,12 +9,12 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from rltoolkit import _background
 from rltoolkit._errors import InputError, RunError
-from rltoolkit.launch import _output, _ray_daemon
+from rltoolkit.launch import _machine, _output, _ray_daemon
 
 _JOIN_SECONDS = 60
 
@@ -22,7 +22,7 @@ _JOIN_SECONDS = 60
 def require(address: str | None) -> None:
     """The checks that need no Ray."""
     if importlib.util.find_spec("ray") is None:
-        raise InputError("Ray is not installed. On Python 3.10 it is an extra: run `pip install '.[ray]'`.")
+        raise InputError("Ray is not installed. It is an extra: run `pip install '.[ray]'` in a checkout of rltoolkit.")
     if address not in (None, "auto") and is_connected():
         if address != (joined := sys.modules["ray"].get_runtime_context().gcs_address):
             raise InputError(f"This program has joined the Ray at {joined}, not {address}. Leave ray_address out.")
@@ -52,11 +52,13 @@ def connect(address: str | None, timeout: float) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         token = {"RAY_AUTH_MODE": os.environ.get("RAY_AUTH_MODE", "token")} if address else _ray_daemon.new_token()
         daemon = None if address else stack.enter_context(contextlib.closing(_ray_daemon.Daemon("127.0.0.1", token)))
-        stack.enter_context(_variables({**_ray_daemon.SETTINGS, **token}))
+        stack.enter_context(_machine.variables({**_ray_daemon.SETTINGS, **token}))
         import ray
 
         try:
             _join(daemon.await_start(timeout) if daemon else str(address))
+            if daemon:
+                daemon.adopt_family()
         except (InputError, RunError):
             raise
         except Exception as error:
@@ -104,18 +106,6 @@ def _explain(error: Exception, address: str | None) -> Exception:
         f"Cannot join the Ray cluster at {address}: {text}\n"
         "Run this on one of the cluster's hosts, with the cluster's token and its versions of Python and Ray."
     )
-
-
-@contextlib.contextmanager
-def _variables(values: Mapping[str, str]) -> Iterator[None]:
-    previous = {name: os.environ[name] for name in values if name in os.environ}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in values:
-            os.environ.pop(name, None)
-        os.environ.update(previous)
 
 
 @contextlib.contextmanager

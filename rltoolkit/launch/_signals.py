@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request that the run checks between steps."""
+"""Turns Ctrl-C, and the signals by which schedulers end or warn a job, into a request to save and stop."""
 
 import contextlib
 import ctypes
@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator
 from typing import Any
 
+_IF_UNCLAIMED = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU)  # nohup ignores the first
+STOPS = (signal.SIGINT, signal.SIGTERM, *_IF_UNCLAIMED)
 _replaced: dict[signal.Signals, Any] = {}  # the handlers from before the run
 
 
@@ -26,6 +28,7 @@ class Interruption:
     """The signal that has arrived, if any."""
 
     number: int | None = None
+    is_urgent = False  # after a second Ctrl-C
 
     def reraise(self) -> None:
         """Ends the caller as the signal would have, now that the run is saved."""
@@ -42,12 +45,13 @@ def deferred() -> Iterator[Interruption]:
 
     def handle(number: int, frame: Any) -> None:
         if interruption.number == number == signal.SIGINT:
+            interruption.is_urgent = True
             raise KeyboardInterrupt
         interruption.number = interruption.number or number
 
-    numbers = [signal.SIGINT, signal.SIGTERM] if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) == signal.SIG_DFL:  # nohup asks for it to be ignored
-        numbers.append(signal.SIGHUP)
+    claimed = [number for number in _IF_UNCLAIMED if signal.getsignal(number) != signal.SIG_DFL]
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = [number for number in STOPS if is_main and number not in claimed]
     if numbers and sys.platform == "linux":
         _give_handlers_their_own_stack()
     previous = {number: signal.signal(number, handle) for number in numbers}

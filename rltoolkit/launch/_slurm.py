@@ -16,9 +16,9 @@ import sys
 import time
 from collections.abc import Iterator
 
-from rltoolkit import _background
+from rltoolkit import _background, _streams
 from rltoolkit._errors import RunError
-from rltoolkit.launch import _janitor
+from rltoolkit.launch import _janitor, _signals
 from rltoolkit.launch._ray_daemon import Daemon, new_token
 
 _START_SECONDS = 300
@@ -34,7 +34,8 @@ def _run(command: list[str], on_ray: bool) -> int:
         for child in children:
             child.terminate()
 
-    signal.signal(signal.SIGTERM, pass_on)
+    for number in _signals.STOPS:
+        signal.signal(number, pass_on)
     with _cluster(signals) if on_ray else contextlib.nullcontext():
         if not signals:
             children.append(subprocess.Popen(command))
@@ -86,7 +87,8 @@ def _count_ready(step: subprocess.Popen[str], hosts: int, signals: list[int]) ->
 def _host(head: str, first_host: str, batch_process: int) -> None:
     """When a grace time starts, Slurm signals a job's tasks but not its batch step. The first host's tells it."""
     first = os.environ["SLURMD_NODENAME"] == first_host
-    signal.signal(signal.SIGTERM, lambda number, frame: os.kill(batch_process, number) if first else None)
+    for number in _signals.STOPS:
+        signal.signal(number, lambda number, frame: os.kill(batch_process, number) if first else None)
     with _janitor.guard():
         state = "failed"
         try:
@@ -122,9 +124,10 @@ def _show(kind: str, name: str, field: str) -> str:
 if __name__ == "__main__":
     role, *arguments = sys.argv[1:]
     try:
-        if role == "host":
-            _host(arguments[0], arguments[1], int(arguments[2]))
-        else:
-            sys.exit(_run(arguments, on_ray=role == "cluster"))
+        with _streams.guard():
+            if role == "host":
+                _host(arguments[0], arguments[1], int(arguments[2]))
+            else:
+                sys.exit(_run(arguments, on_ray=role == "cluster"))
     except RunError as error:
         sys.exit(f"error: {error}")

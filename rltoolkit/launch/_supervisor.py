@@ -5,10 +5,12 @@ import concurrent.futures
 import contextlib
 import dataclasses
 import pickle
+import signal
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from rltoolkit import _clock
 from rltoolkit.launch._graph import Graph, NodeSpec, describe_deadlock
 from rltoolkit.launch._host import Failure, Health, request
 from rltoolkit.launch._signals import Interruption
@@ -42,6 +44,9 @@ class Workers(Protocol):
     def outage(self, urgent: bool) -> str | None:
         """Why no node can be started any more, if that is so. Unless it is `urgent`, the answer may be old."""
 
+    def close(self) -> None:
+        """Ends every node."""
+
 
 class Ending(NamedTuple):
     failure: Failure | None
@@ -59,8 +64,8 @@ class _Watch:
     asked_at: float = 0.0
     lack: str | None = None  # as of the last poll
     lack_announced: bool = False
-    created_at: float = dataclasses.field(default_factory=time.monotonic)
-    answered_at: float = dataclasses.field(default_factory=time.monotonic)
+    created_at: float = dataclasses.field(default_factory=_clock.now)
+    answered_at: float = dataclasses.field(default_factory=_clock.now)
 
     @property
     def started(self) -> bool:
@@ -87,16 +92,16 @@ class Supervisor:
         self._nodes: dict[str, _Watch] = {}
         self._restarts: collections.Counter[str] = collections.Counter()
         self._faults: dict[str, list[tuple[float, Failure]]] = collections.defaultdict(list)
-        self._polled_at = self._worked_at = time.monotonic()
+        self._polled_at = self._worked_at = _clock.now()
         self._work = 0
         self._placed: set[str] = set()  # the nodes that have ever had a process
 
     def run(self) -> Ending:
         self._start(self._graph.nodes)
         while not self._leader.done:
+            self._poll()
             if self._interruption.number:
                 return self._end("interrupted", None)
-            self._poll()
             fault = self._find_fault()
             if outage := self._workers.outage(urgent=bool(fault)):
                 return self._end("failed", Failure(outage))
@@ -119,23 +124,22 @@ class Supervisor:
         for spec in specs:
             self._workers.start(spec.name)
             self._nodes[spec.name] = _Watch(spec)
-        self._worked_at = time.monotonic()
+        for node in self._nodes.values():  # nobody was asked meanwhile
+            node.answered_at = _clock.now()
+        self._worked_at = _clock.now()
 
     def _call(self, name: str, method: str, *arguments: Any) -> Any:
         """Raises TimeoutError unless the node gives a value within a second."""
         with contextlib.suppress(Exception):
-            kind, value = pickle.loads(self._workers.ask(name, request(method, *arguments), 1).result(2))
+            kind, value = pickle.loads(_clock.result(self._workers.ask(name, request(method, *arguments), 1), 2))
             if kind == "value":
                 return value
         raise TimeoutError
 
     def _poll(self) -> None:
         time.sleep(_TICK)
-        now = time.monotonic()
-        overslept, self._polled_at = now - self._polled_at > 5, now  # we were suspended, or busy with a restart
+        now = self._polled_at = _clock.now()
         for name, node in self._nodes.items():
-            if overslept:
-                node.answered_at = node.created_at = self._worked_at = now
             node.lack = self._workers.lack(name)
             if node.lack:
                 node.answered_at = now  # its start-up has not begun
@@ -146,6 +150,8 @@ class Supervisor:
                 if not node.question.exception():
                     node.health, node.answered_at = pickle.loads(node.question.result())[1], now
                 node.question = None
+            if node.health and node.health.interrupted:
+                self._interruption.number = self._interruption.number or signal.SIGINT
             period = _TICK if not node.started else _LEADER_POLL if node is self._leader else _POLL
             if not node.question and now - node.asked_at > period:
                 node.question, node.asked_at = self._workers.ask(name, request("_health"), 5), now
@@ -205,7 +211,7 @@ class Supervisor:
         """Returns the failure that ends the run, if a restart is no answer."""
         if not failure.retry:
             return failure
-        now, key = time.monotonic(), spec.name if spec.replaceable else GRAPH
+        now, key = _clock.now(), spec.name if spec.replaceable else GRAPH
         faults = self._faults[key] = [
             *(f for f in self._faults[key] if now - f[0] < self._limits.restart_window),
             (now, failure),
@@ -228,10 +234,10 @@ class Supervisor:
         """Has the leader wind up the run, for as long as the nodes that it needs can help."""
         essential = [node for node in self._nodes.values() if not node.spec.replaceable]
         told, give_up_at = None, float("inf")
-        while not self._leader.done and time.monotonic() < give_up_at:
+        while not self._leader.done and _clock.now() < give_up_at:
             lost = any(self._is_lost(node) for node in essential)
             if lost and give_up_at == float("inf"):
-                give_up_at = time.monotonic() + 1
+                give_up_at = _clock.now() + 1
                 if self._leader.started and not failure:
                     self._notify("A node that holds the run's state is not ready, so no new checkpoint is saved.")
             if self._is_lost(self._leader):

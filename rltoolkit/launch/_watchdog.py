@@ -96,3 +96,5 @@ class Watchdog:
         report, self._report = self._report, None
         if report and not self._closed.is_set():
             raise RunError(report)
+        if not report and callable(self._previous):  # somebody else sent the signal
+            self._previous(number, frame)

@@ -1,16 +1,16 @@
 """The Reverb back end, as actors and the learner use it. Every call has a deadline."""
 
 import collections
-import concurrent.futures
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
-from rltoolkit import _background
+from rltoolkit import _background, _clock
 from rltoolkit._errors import NoAnswerError, RunError
-from rltoolkit.replay import _priorities
+from rltoolkit.replay import _priorities, _reverb_socket
 from rltoolkit.replay._reverb_native import TABLE, Layout, core, message
 from rltoolkit.replay._rows import PAD, Chunk, Sample, Schema, as_bytes, from_bytes
 from rltoolkit.replay._table import Prioritized, Table
@@ -29,7 +29,7 @@ class ReverbReplay:
         self._address, self._table, self._schema, self._timeout = address, table, schema, timeout
         self._num_envs = num_envs
         self._layout = Layout(table, schema)
-        self._client = core().Client(address)
+        self._client = core().Client(_reverb_socket.target(address))
         self._writers: list[_Writer] = []
         self._max_priority = 1.0
         self._rng = np.random.default_rng()  # Reverb's own sampling cannot be seeded
@@ -130,8 +130,8 @@ class ReverbReplay:
     def _call(self, name: str, function: Callable[[], T]) -> T:
         """Most of Reverb's calls block for ever on a dead server, so they run in a thread that can be left behind."""
         try:
-            return _background.start(f"reverb {name}", function).result(self._timeout)
-        except (concurrent.futures.TimeoutError, RuntimeError) as error:
+            return _clock.result(_background.start(f"reverb {name}", function), self._timeout)
+        except (TimeoutError, RuntimeError) as error:
             raise self._no_answer(name, error) from None
 
     def _no_answer(self, call: str, error: Exception) -> NoAnswerError:
@@ -161,7 +161,7 @@ class _Writer:
             write = self._write_shared if self._layout.shares_rows else self._write_packed
             count = write(chunk, priorities.tolist())
             self._flush(0)  # pacing counts on these being in the table
-        except RuntimeError as error:
+        except (TimeoutError, RuntimeError) as error:
             raise self._replay._no_answer("write", error) from None
         return count
 
@@ -219,7 +219,13 @@ class _Writer:
             self._flush(_ITEMS_IN_FLIGHT // 3)
 
     def _flush(self, leave: int) -> None:
-        self._stream.Flush(leave, int(1000 * self._replay._timeout))
+        for seconds in _clock.slices(self._replay._timeout):
+            try:
+                self._stream.Flush(leave, math.ceil(1000 * seconds))
+                break
+            except RuntimeError as error:
+                if "Timeout exceeded" not in str(error):
+                    raise
         self._in_flight = leave
 
 

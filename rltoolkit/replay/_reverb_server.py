@@ -17,6 +17,7 @@ import numpy as np
 
 from rltoolkit import _grpc
 from rltoolkit._errors import RunError
+from rltoolkit.replay import _reverb_socket
 from rltoolkit.replay._embedded import EXPORT_BYTES
 from rltoolkit.replay._reverb_client import ReverbReplay
 from rltoolkit.replay._reverb_native import TABLE, Layout, core, message
@@ -25,20 +26,24 @@ from rltoolkit.replay._table import Prioritized, Table
 
 
 class ReverbServer:
-    """Serves one table on one interface. It limits no rates: pacing is the coordinator's, for both back ends."""
+    """Serves one table. It limits no rates: pacing is the coordinator's, for both back ends.
 
-    def __init__(self, table: Table, schema: Schema, scratch: str | None = None) -> None:
+    Args:
+        scratch: Where its private folder goes.
+        on_network: Listen on a port, for other hosts. Otherwise only this user can reach it, on this machine.
+    """
+
+    def __init__(
+        self, table: Table, schema: Schema, scratch: pathlib.Path | None = None, on_network: bool = False
+    ) -> None:
         self._table, self._schema, self._layout = table, schema, Layout(table, schema)
-        # Reverb's checkpointer deletes whatever else is in its folder, so it gets a private one.
-        self._folder = pathlib.Path(tempfile.mkdtemp(prefix="reverb-", dir=scratch))
-        with _grpc.reserve_port() as holder:
-            port = holder.getsockname()[1]
-            checkpointer = core().create_default_checkpointer(str(self._folder), "", None)
-            self._server = core().Server([self._make_table()], port, checkpointer)
-        self.address = _grpc.endpoint(port)
+        self._private = pathlib.Path(tempfile.mkdtemp(prefix="reverb-", dir=scratch))
+        self._folder = self._private / "saved"  # Reverb's checkpointer deletes whatever else is in its folder
+        self._folder.mkdir()
+        self._server: Any = None
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
-            _grpc.restrict(port)
+            self.address = self._start_on_port() if on_network else self._start_on_socket()
             on_error.pop_all()
 
     def connect(self, timeout: float, num_envs: int = 1) -> ReverbReplay:
@@ -49,7 +54,7 @@ class ReverbServer:
         """The windows, oldest first. Reverb cannot list a table, so this reads them out of its own checkpoint."""
         try:
             try:
-                saved = pathlib.Path(core().Client(self.address).Checkpoint())
+                saved = pathlib.Path(core().Client(_reverb_socket.target(self.address)).Checkpoint())
             except RuntimeError as error:
                 raise self._cannot_save(error) from None
             if not (saved / "DONE").exists():
@@ -67,8 +72,26 @@ class ReverbServer:
                 shutil.rmtree(path, ignore_errors=True)
 
     def close(self) -> None:
-        self._server.Stop()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        if self._server:
+            self._server.Stop()
+        shutil.rmtree(self._private, ignore_errors=True)
+
+    def _start_on_socket(self) -> str:
+        path = self._private / _reverb_socket.NAME
+        with _reverb_socket.listening_at(path):
+            self._start(port=0)
+        return str(path)
+
+    def _start_on_port(self) -> str:
+        with _grpc.reserve_port() as holder:
+            port = holder.getsockname()[1]
+            self._start(port)
+        _grpc.restrict(port)
+        return _grpc.endpoint(port)
+
+    def _start(self, port: int) -> None:
+        checkpointer = core().create_default_checkpointer(str(self._folder), "", None)
+        self._server = core().Server([self._make_table()], port, checkpointer)
 
     def _cannot_save(self, error: Exception) -> RunError:
         return RunError(f"Reverb cannot save to {self._folder}: {error}. Free space there, or set TMPDIR.")

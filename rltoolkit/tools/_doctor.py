@@ -20,12 +20,6 @@ from rltoolkit.tools._findings import FAULT, NOTE, OK, Finding
 _PACKAGES = ("jax", "jaxlib", "dm-haiku", "optax", "numpy", "gymnasium", "ale-py", "dm-launchpad", "dm-reverb", "ray")
 _SUITES = ("Box2D", "bsuite", "dm_control", "minatar", "mujoco", "pettingzoo", "vizdoom")  # modules, named as extras
 _PROBE_SECONDS, _NODES = 120, 7  # of a run with two actors
-_PRIVATE_PORT = """
-from rltoolkit import _grpc
-holder = _grpc.reserve_port()
-holder.listen()
-_grpc.restrict(holder.getsockname()[1])
-"""
 # For each module, a program that fails if it cannot be used.
 _PROBES = {
     "jax": """
@@ -33,15 +27,20 @@ import haiku, jax, optax
 jax.jit(abs)(-1.0)
 print(f"{jax.device_count()} x {jax.devices()[0].device_kind}")
 """,
-    "reverb": "from rltoolkit.replay import _reverb_native; _reverb_native.core()" + _PRIVATE_PORT,
-    "launchpad": "import rltoolkit.launch._launchpad" + _PRIVATE_PORT,
+    "reverb": """
+from rltoolkit import replay, specs
+from rltoolkit.replay._reverb_server import ReverbServer
+scalar, table = specs.ArraySpec((), "float32"), replay.Table()
+ReverbServer(table, replay.RowFormat(specs.EnvironmentSpec(scalar, scalar), table.windows).schema).close()
+""",
+    "launchpad": "import rltoolkit.launch._launchpad",
     "ray": "import ray",
 }
 _REFERENCE = "It needs Python 3.10 on Linux x86-64, which `make setup` builds."
 _IF_ABSENT = {
     "jax": "Run `pip install .` in a checkout of rltoolkit.",
     "reverb": f"{_REFERENCE} Embedded replay serves without it.",
-    "launchpad": f"{_REFERENCE} Ray runs the same graph without it.",
+    "launchpad": f"{_REFERENCE} Plain processes run the same graph without it.",
     "ray": 'Run `pip install ".[ray]"` in a checkout of rltoolkit.',
 }
 
@@ -89,7 +88,7 @@ def _versions() -> Iterator[Finding]:
 def _devices(jax: Finding) -> Iterator[Finding]:
     yield jax._replace(subject="JAX")
     if jax.status == OK and jax.text.endswith("cpu") and shutil.which("nvidia-smi"):
-        yield Finding(NOTE, "GPU", 'There is an NVIDIA driver, but JAX sees no GPU. Run `pip install "jax[cuda12]"`.')
+        yield Finding(NOTE, "GPU", 'JAX sees no GPU, but there is a driver. Run `pip install ".[cuda]"` in a checkout.')
 
 
 def _limits() -> Iterator[Finding]:
@@ -115,6 +114,7 @@ def _topologies(probes: dict[str, Finding]) -> Iterator[Finding]:
         "one process": (["jax"], "rltoolkit train dqn"),
         "one process, Reverb": (["jax", "reverb"], "rltoolkit train dqn --replay=reverb"),
         "Launchpad": (["jax", "launchpad", "reverb"], "rltoolkit train dqn --run_distributed"),
+        "processes": (["jax"], "rltoolkit train dqn --run_distributed --launcher=processes"),
         "Ray": (["jax", "ray"], "rltoolkit train dqn --run_distributed --launcher=ray"),
         "Slurm": (["jax", "ray"], "rltoolkit slurm --help"),
     }
