@@ -28,7 +28,7 @@ lint: .venv/.development
 # Pins the newest versions that pyproject.toml allows.
 requirements: | $(UV)
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.10 --upgrade \
-		pyproject.toml --all-extras --group dev -o requirements-dev.txt
+		pyproject.toml --all-extras --no-extra cuda --group dev -o requirements-dev.txt
 	$(UV) pip compile --quiet --no-header --no-annotate --python-version 3.10 --upgrade \
 		pyproject.toml -c requirements-dev.txt -o requirements.txt
 
@@ -41,9 +41,9 @@ clean:
 .tools/installer:
 	curl -LsSf https://astral.sh/uv/install.sh | UV_UNMANAGED_INSTALL=.tools/bin sh
 
-# uv downloads Python 3.10 if the machine has none.
+# uv downloads Python 3.10 if the machine has none. With pip in it, extras install as they do anywhere else.
 .venv/bin/python: | $(UV)
-	$(UV) venv --quiet --python 3.10 .venv
+	$(UV) venv --quiet --seed --python 3.10 .venv
 
 .venv/.runtime: requirements.txt pyproject.toml | .venv/bin/python $(UV)
 	$(INSTALL) --python .venv -r requirements.txt -e .

@@ -1,5 +1,6 @@
 """Keeps compiled programs between runs. Compiling is most of the start-up of a small run."""
 
+import contextlib
 import functools
 import os
 import pathlib
@@ -7,6 +8,7 @@ import platform
 import warnings
 import zlib
 
+import filelock
 import jax
 
 _MAX_BYTES = 2**29
@@ -25,11 +27,22 @@ def enable() -> None:
         return
     if status.st_uid != os.getuid() or status.st_mode & 0o022:  # it holds machine code
         return
-    jax.config.update("jax_compilation_cache_dir", str(root / f"jax-{_processor():08x}"))
+    folder = root / f"jax-{_processor():08x}"
+    _remove_unfinished(folder)
+    jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
     jax.config.update("jax_compilation_cache_max_size", _MAX_BYTES)
-    # An entry that a killed run left half written costs one compile, and is no concern of the user's.
+    # An entry that cannot be read or written costs one compile, and is no concern of the user's.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+
+
+def _remove_unfinished(folder: pathlib.Path) -> None:
+    """JAX never writes an entry again, even one that a killed run left half written. It dates each when it is whole."""
+    with contextlib.suppress(OSError), filelock.FileLock(folder / ".lockfile", timeout=1):
+        names = set(os.listdir(folder))
+        for name in names:
+            if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
+                (folder / name).unlink()
 
 
 def _processor() -> int:

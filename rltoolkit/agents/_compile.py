@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -41,13 +42,19 @@ def operations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
 def _compile(traced: Any, runs_once: bool = False) -> Any:
     _compilation_cache.enable()
     if jax.default_backend() != "cpu":
-        return traced.lower().compile()
+        return traced.lower().compile(_gpu_options())
     if runs_once:
         return traced.lower().compile(_cpu_options(None) | {"xla_backend_optimization_level": 0})
     compiled = traced.lower().compile(_cpu_options(traced.jaxpr))
     if sizes := compiled.memory_analysis():
         _heap.keep(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
     return compiled
+
+
+def _gpu_options() -> dict[str, Any]:
+    """One seed gives one run only if sums are made in a fixed order, and kernels are not picked by timing them."""
+    flag = "xla_gpu_deterministic_ops"
+    return {flag: True} if jax.default_backend() == "gpu" and flag not in os.environ.get("XLA_FLAGS", "") else {}
 
 
 def _cpu_options(jaxpr: Any) -> dict[str, Any]:

@@ -1,7 +1,8 @@
 """Haiku's convolution and dense layer, with their gradients written in the forms that a CPU computes fastest.
 
 Parameters, their names and the results are those of `hk.Conv2D` and `hk.Linear`. They have no forward-mode rule,
-so `jax.jvp` needs Haiku's own layers.
+so `jax.jvp` needs Haiku's own layers. Only a gradient asks which back end JAX has: asking starts it, and the launcher
+traces the forward pass.
 """
 
 import functools
@@ -32,13 +33,15 @@ def conv2d(image: Array, channels: int, kernel: int, stride: int = 1, padding: i
 
 def matmul(features: Array, w: Array) -> Array:
     """`features @ w`, for features [B, F]."""
-    few_by_large = len(features) <= 64 and w.size > _CACHED_FLOATS and jax.default_backend() == "cpu"
+    few_by_large = len(features) <= 64 and w.size > _CACHED_FLOATS
     return _few_by_large(features, w) if few_by_large else features @ w
 
 
 def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
     """Transposes the few rows and not the large matrix, which is five times as fast."""
     (features, w), keep = inputs, jax.lax.optimization_barrier
+    if jax.default_backend() != "cpu":
+        return gradient @ w.T, features.T @ gradient
     return keep(w @ keep(gradient.T)).T, features.T @ gradient
 
 
