@@ -10,6 +10,7 @@ def main() -> None:
     config = experiments.ExperimentConfig(
         agent=r2d2.R2D2(**flags.hyperparameters),
         # Any `lambda seed: make_env()` can stand here, if it returns a new env on every call.
+        # Unless you pass --env_name, such a run takes no task's preset, and has a folder of its own.
         environment_factory=environments.NamedEnvironment(flags.env_name),
         # Without a factory the spec picks the networks: an MLP for vectors, a CNN for images.
         network_factory=None,

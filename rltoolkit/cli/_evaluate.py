@@ -23,7 +23,7 @@ class Options(PolicyFlags):
     episodes: int = param(30, "Episodes to play.", low=1)
     seed: int = param(0, "For the envs, and for a policy that acts at random.", low=0)
     num_envs: int | None = param(None, "Envs to play in at once. None: as in one of the run's actors.", low=1)
-    env_name: str | None = param(None, "The env to play in. None: the run's, unless it is a module:Id.")
+    env_name: str | None = param(None, "The env to play in. None: the run's.")
     environment_factory: str | None = param(None, "An env factory to use instead, as module:name.")
     video: str | None = param(None, "An .mp4 or .gif file, in which to film one more episode.")
     video_steps: int = param(2000, "The film ends after this many steps.", low=1)

@@ -97,19 +97,25 @@ def make_config(flags: Flags) -> ExperimentConfig:
     return config
 
 
-def describe_preset(request: Request) -> str:
-    tables, task = request.preset_tables(), request.task()
+def _describe_sources(request: Request) -> str:
+    """Which preset the run takes, if the values of an earlier run leave room for one."""
+    tables, runs = request.preset_tables(), request.runs()
     if tables:
-        return f"Preset: {request.agent_name} for {' and '.join(tables)}."
-    return f"Preset: none for {task or 'an env that the script makes'}, so {request.agent_name} has its defaults."
+        preset = f"Preset: {request.agent_name} for {' and '.join(tables)}."
+    else:
+        task = request.task() or "an env that the script makes"
+        preset = f"Preset: none for {task}, so {request.agent_name} has its defaults."
+    if not runs:
+        return preset
+    kept = f"Flags left out have the values in {runs[-1].path}."
+    from_preset = request.presets().keys() - request.given().keys() - {"env_name"}
+    return f"{preset} {kept}" if from_preset else f"Preset: none. {kept}"
 
 
 def _run(config: ExperimentConfig, flags: Flags) -> experiments.Result:
-    launch, request = flags._launch, flags._request
-    if not launch.quiet and request.runs():
-        print(f"Preset: none. Flags left out have the values in {request.runs()[-1].path}.")
-    elif not launch.quiet:
-        print(describe_preset(request))
+    launch = flags._launch
+    if not launch.quiet:
+        print(_describe_sources(flags._request))
     if not launch.run_distributed:
         return experiments.run_experiment(config, overwrite=launch.overwrite, quiet=launch.quiet)
     options = {name: getattr(launch, name) for name in _request.GRAPH_OPTIONS if getattr(launch, name) is not None}

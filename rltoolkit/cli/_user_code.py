@@ -1,16 +1,20 @@
 """Imports the user's own code. Only the user can name it: a run folder may come from anyone."""
 
+import contextlib
 import dataclasses
+import hashlib
 import importlib
 import importlib.machinery
 import importlib.util
 import os
+import pathlib
 import shlex
 import sys
 from typing import Any
 
 from rltoolkit._errors import InputError, suggest
 from rltoolkit.environments import NamedEnvironment
+from rltoolkit.experiments import _files
 
 
 def locate(reference: str, flag: str) -> Any:
@@ -33,20 +37,51 @@ def locate(reference: str, flag: str) -> Any:
 
 def environment(name: str) -> NamedEnvironment:
     """The env that the user has named. The module of a `module:Id` may be in the current folder."""
-    _make_findable(name.rpartition(":")[0])
+    module = name.rpartition(":")[0]
+    _make_findable(module)
+    if place := _place_of(module):
+        with contextlib.suppress(OSError):  # the user then has to name it again
+            _files.make_folder(_consent(place).parent)
+            _consent(place).touch()
     return NamedEnvironment(name)
 
 
-def check_recorded_env(name: Any, source: os.PathLike[str]) -> None:
-    """Refuses an env that only a run's config.json names, if making it would import a module."""
+def check_recorded_env(name: Any, record: pathlib.Path) -> None:
+    """Refuses the env in a run's config.json if it would import a module that the user has never named.
+
+    A module inside the run folder must be named every time, because the folder may have been replaced.
+    """
     if not (isinstance(name, str) and name.isprintable()):
-        raise InputError(f"In {source}, env_name must be one line of text, but it is {name!r:.80}.")
+        raise InputError(f"In {record}, env_name must be one line of text, but it is {name!r:.80}.")
     module = name.rpartition(":")[0]
-    if module and module not in sys.modules:
+    if not module or module in sys.modules:
+        return
+    place = _place_of(module)
+    if not (place and os.path.exists(_consent(place)) and not place.is_relative_to(record.parent.resolve())):
         raise InputError(
-            f"The env in {source} needs the module {module!r}, and importing a module runs its code. "
+            f"The env in {record} needs the module {module!r}, and importing a module runs its code. "
             f"If you trust it, pass --env_name={shlex.quote(name)}"
         )
+
+
+def _place_of(module: str) -> pathlib.Path | None:
+    """Where a module would be imported from, without its suffix. It imports nothing, not even the module's package."""
+    package, *inner = module.split(".")
+    if not all(part.isidentifier() for part in (package, *inner)):
+        return None
+    spec = importlib.machinery.PathFinder.find_spec(package, [*sys.path, os.getcwd()])
+    if package not in sys.modules:
+        spec = importlib.util.find_spec(package) or spec  # which also knows of editable installs
+    if spec is None:
+        return None
+    root = next(iter(spec.submodule_search_locations or []), None) or os.path.splitext(str(spec.origin))[0]
+    return pathlib.Path(root, *inner).resolve()
+
+
+def _consent(place: pathlib.Path) -> pathlib.Path:
+    """An empty file, which shows that this user has named the module on a command line."""
+    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return pathlib.Path(cache, "rltoolkit", "named_modules", hashlib.sha256(os.fsencode(place)).hexdigest())
 
 
 def _make_findable(module_name: str) -> None:

@@ -7,11 +7,9 @@ import sys
 import pytest
 
 from rltoolkit.tools import _search
-from tests import toy
+from tests import commands, toy
 
-TINY = ["dqn", "--num_steps=60", "--num_envs=1", "--eval_episodes=2", "--agent.hidden_sizes=4", "--workdir=sweep"]
-TINY += ["--agent.min_replay_size=8", "--agent.batch_size=4", "--agent.num_sgd_steps_per_step=1"]
-TINY += ["--agent.samples_per_insert=1"]
+TINY = ["dqn", *commands.TINY, "--workdir=sweep"]
 
 
 def test_a_random_search_stays_in_range_and_can_be_extended():
@@ -49,7 +47,7 @@ def test_an_interrupted_sweep_saves_and_resumes_and_reports_the_run_that_fails(c
         tmp_path,
         """
 import pathlib, time, gymnasium
-from tests import toy
+from tests import commands, toy
 def pause():
     pathlib.Path("paused").touch()
     time.sleep(0.5)
