@@ -1,6 +1,5 @@
 """The coordinator node: paces the others, ends the run, and owns the run folder."""
 
-import contextlib
 import copy
 import threading
 import time
@@ -8,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from rltoolkit._errors import RunError
-from rltoolkit.experiments import _health, _run_folder
+from rltoolkit.experiments import _health
 from rltoolkit.experiments._archive import Archive
 from rltoolkit.experiments._ledger import Ledger
 from rltoolkit.experiments._messages import ActorReport, EvaluatorReport, LearnerReport, LearnerSnapshot, Turn
@@ -35,16 +34,12 @@ class Coordinator:
         logger_factories: Sequence[Callable[..., Any]],
         learners: list[Any],
         shards: list[Any],
-        takes_lock: bool,
+        takes_lock: bool = False,
     ) -> None:
         self._plan, self._settings, self._learners, self._shards = plan, plan.settings, learners, shards
         self._lock = threading.Condition()  # notified when there may be a turn for a learner
         self._notices = list(plan.notices)
-        self._resources = contextlib.ExitStack()
-        if takes_lock:
-            self._resources.enter_context(_run_folder.lock(plan.workdir))
         self._archive = Archive(plan, logger_factories, self._notices.append)
-        self._resources.callback(self._archive.close)
         self._counters = self._archive.counters
         self._ledger, self._turns = Ledger(plan, self._counters), Turns(plan)
         self._selection = Selection(plan, self._counters, self._notices.append)
@@ -197,7 +192,7 @@ class Coordinator:
 
     def close(self) -> None:
         self._closed = True
-        self._resources.close()
+        self._archive.close()
 
     def _lesson_for(self, learner: int) -> Turn | Status | None:
         turns = self._turns
