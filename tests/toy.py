@@ -130,11 +130,20 @@ def summary(workdir):
     return json.loads(pathlib.Path(workdir, "summary.json").read_text())
 
 
+def record(workdir):
+    return json.loads(pathlib.Path(workdir, "config.json").read_text())
+
+
+def checkpoints(workdir, kind="checkpoint"):
+    """Their folders, oldest first."""
+    return sorted(pathlib.Path(workdir).glob(f"checkpoints/{kind}_*"))
+
+
 def saved(workdir):
     """The newest checkpoint."""
     from rltoolkit.experiments import _checkpoints
 
-    return _checkpoints.newest(pathlib.Path(workdir), print)
+    return _checkpoints.Series(pathlib.Path(workdir), record(workdir).get("run_id", "format_1")).newest(print)
 
 
 def saved_replay(workdir):

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit._errors import InputError
 from rltoolkit.agents import _compile
 from rltoolkit.specs import Array, Tree
 
@@ -45,7 +46,7 @@ def total(values: Array) -> Array:
 def all_finite(arrays: Tree) -> Array:
     """A sum is finite only if its terms are. One that overflows counts as not finite, too."""
     floats = [leaf for leaf in jax.tree.leaves(arrays) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-    return jnp.isfinite(sum(map(total, floats)))
+    return jnp.isfinite(sum(total(leaf.astype(jnp.float32) if leaf.dtype.itemsize < 4 else leaf) for leaf in floats))
 
 
 def slow_in_loops(function: Callable[..., Any], *arguments: Any) -> bool:
@@ -68,12 +69,30 @@ def scan(function: Callable[[Any, Any], tuple[Any, Any]], carry: Tree, inputs: T
 
 
 def named_arrays(arrays: Tree) -> dict[str, Any]:
-    """The leaves of a tree by path, such as `params/linear/w`."""
-    leaves = jax.tree_util.tree_leaves_with_path(arrays)
-    return {jax.tree_util.keystr(path, simple=True, separator="/") or "/": leaf for path, leaf in leaves}
+    """The leaves of a tree by path, such as `params/linear/w`. A random key becomes its plain numbers."""
+    named = {}
+    for path, leaf in jax.tree_util.tree_leaves_with_path(arrays):
+        name = jax.tree_util.keystr(path, simple=True, separator="/") or "/"
+        if name in named:
+            raise InputError(f"Two arrays of the agent's state would be saved as {name!r}. Rename one of their keys.")
+        if _is_key(leaf):
+            is_shape = isinstance(leaf, jax.ShapeDtypeStruct)
+            leaf = jax.eval_shape(jax.random.key_data, leaf) if is_shape else jax.random.key_data(leaf)
+        named[name] = leaf
+    return named
 
 
 def from_named_arrays(template: Tree, arrays: dict[str, np.ndarray]) -> Tree:
     """The inverse of `named_arrays`, on the device."""
+
+    def restored(like: Any, array: np.ndarray) -> Any:
+        if not _is_key(like):
+            return array
+        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+
     leaves = [arrays[name] for name in named_arrays(template)]
-    return jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
+    return jax.device_put(jax.tree.map(restored, template, jax.tree.unflatten(jax.tree.structure(template), leaves)))
+
+
+def _is_key(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key)

@@ -63,7 +63,8 @@ def read(path: str, agent: str, known: Known) -> dict[str, Any] | Recorded:
     if "format_version" in contents and isinstance(choices.get("agent"), dict):
         from rltoolkit.experiments import _record  # which loads JAX
 
-        choices = _record.with_defaults(choices, _registry.agent_class(agent))  # or a later preset would fill the gaps
+        complete = _record.with_defaults(contents, _registry.agent_class(agent))  # or a preset would fill the gaps
+        choices = _choices_of_run(path, complete)
     values = _values(path, choices, agent, known)
     if launch := [flag for flag in values if flag != "env_name" and not _is_recorded(flag, known)]:
         raise InputError(f"In {path}, {launch[0]} is not allowed, because no run records it. Give it as a flag.")

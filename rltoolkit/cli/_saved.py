@@ -5,10 +5,10 @@ import pathlib
 from typing import TYPE_CHECKING, Any, Literal
 
 from rltoolkit._errors import InputError
-from rltoolkit._fields import Checked, described_fields, param
+from rltoolkit._fields import Checked, param
 from rltoolkit.agents import _registry
 from rltoolkit.cli._user_code import locate
-from rltoolkit.experiments import _run_folder
+from rltoolkit.experiments import _agent_values, _run_folder
 
 if TYPE_CHECKING:
     from rltoolkit.experiments import Policy
@@ -46,14 +46,8 @@ class SavedRun:
             raise InputError(f"--agent must name an agent or its class, but {flags.agent} is {found!r:.80}.")
         if not isinstance(found, type):
             return found
-        for field in dataclasses.fields(found):  # the record holds only the name of a function or an array
-            recorded = record["agent"].get(field.name)
-            if isinstance(recorded, str) and not (field.name in described_fields(found) or type(field.default) is str):
-                raise InputError(
-                    f"A run folder cannot hold the value of {found.__name__}.{field.name}. "
-                    "Name the run's own instance of the agent: --agent=MODULE:INSTANCE."
-                )
-        return found(**record["agent"])
+        fix = "Name the run's own instance of the agent: --agent=MODULE:INSTANCE."
+        return _agent_values.rebuild(found, record["agent"], fix)
 
     def policy(self, agent: Any) -> "Policy":
         from rltoolkit.experiments import load_policy

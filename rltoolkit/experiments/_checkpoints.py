@@ -1,24 +1,34 @@
-"""Checkpoints: folders of safetensors files under a checksummed manifest, which appear whole or not at all."""
+"""Checkpoints: folders of safetensors files under a checksummed manifest, which appear whole or not at all.
 
+A manifest names its run and its own folder, so a copy that a user makes is never taken for the run's own.
+"""
+
+import contextlib
 import dataclasses
+import functools
 import hashlib
+import itertools
 import json
+import os
 import pathlib
 import re
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 from rltoolkit._errors import InputError
-from rltoolkit.experiments import _files
+from rltoolkit.experiments import _files, _format_1, _tensors
+from rltoolkit.experiments._inventory import Inventory
 from rltoolkit.replay._rows import Chunk, Schema
 
 Arrays = Mapping[str, np.ndarray]
 
+FOLDER = "checkpoints"
 LATEST, BEST = "checkpoint", "best"  # a best one holds only a policy
+# How the names of the parts begin that a reader needs.
+EVERYTHING, WITHOUT_REPLAY, POLICIES = ("",), ("learner", "policy"), ("policy",)
 _MANIFEST = "manifest.json"
 
 
@@ -29,80 +39,107 @@ class Checkpoint:
     checksums: dict[str, str]  # of each part
 
     def read(self, part: str) -> dict[str, np.ndarray]:
-        return safetensors.numpy.load(self._verified(part))
-
-    def _verified(self, part: str) -> bytes:
-        data = (self.path / f"{part}.safetensors").read_bytes()
+        path = self.path / f"{part}.safetensors"
+        with _files.reading(path):
+            data = path.read_bytes()
         if _checksum(data) != self.checksums[part]:
-            raise ValueError(f"{part}.safetensors does not match its checksum")
-        return data
+            raise ValueError(f"{path.name} does not match its checksum")
+        return _tensors.decode(data)
+
+    def files(self) -> list[pathlib.Path]:
+        """Its folder, and what a run wrote there."""
+        return [self.path, self.path / _MANIFEST, *[self.path / f"{part}.safetensors" for part in self.checksums]]
 
 
-def folders(workdir: pathlib.Path, kind: str = LATEST) -> list[pathlib.Path]:
-    """Newest first."""
-    found = [path for path in workdir.glob("checkpoints/*") if re.fullmatch(rf"{kind}_\d+", path.name)]
-    return sorted(found, key=_serial, reverse=True)
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """The checkpoints of one kind that one run has saved."""
 
+    workdir: pathlib.Path
+    run_id: str
+    kind: str = LATEST
 
-def save(
-    workdir: pathlib.Path,
-    kind: str,
-    counters: Mapping[str, Any],
-    parts: Iterable[tuple[str, Arrays]],
-    keep: int,
-) -> None:
-    """Writes a checkpoint, and only then removes those beyond the newest `keep`."""
-    root, earlier = workdir / "checkpoints", folders(workdir, kind)
-    partial = root / f".{kind}.partial"
-    with _files.explained(root):
-        shutil.rmtree(partial, ignore_errors=True)
-        try:
-            _files.make_folder(partial)
-            checksums = {}
-            for name, arrays in parts:
-                data = safetensors.numpy.save({key: np.asarray(value, order="C") for key, value in arrays.items()})
-                _files.write_durably(partial / f"{name}.safetensors", data)
-                checksums[name] = _checksum(data)
-            manifest = {"format_version": _files.FORMAT_VERSION, "counters": counters, "parts": checksums}
-            _files.write_json(partial / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
-            _files.rename_durably(partial, root / f"{kind}_{_serial(earlier[0]) + 1 if earlier else 1:06d}")
-            for folder in earlier[keep - 1 :]:
-                folder.rename(partial)  # so that a crash cannot leave half a checkpoint
-                shutil.rmtree(partial)
-        finally:
+    def folders(self) -> list[pathlib.Path]:
+        """Newest first. Damaged ones are included."""
+        manifests = {path: _manifest_or_none(path) for path in _numbered(self.workdir, self.kind)}
+        copies = _format_1.copies({_serial(path): each for path, each in manifests.items() if each})
+
+        def is_own(path: pathlib.Path, manifest: dict[str, Any] | None) -> bool:
+            if manifest is None:
+                return (path / "policy.safetensors").exists() or (path.is_symlink() and not path.exists())
+            if "run_id" not in manifest:
+                return self.run_id == _format_1.RUN_ID and _serial(path) not in copies
+            return (manifest["run_id"], manifest["name"]) == (self.run_id, path.name)
+
+        return [path for path, manifest in manifests.items() if is_own(path, manifest)]
+
+    def newest(self, warn: Callable[[str], None], needed: tuple[str, ...] = EVERYTHING) -> Checkpoint | None:
+        """The newest one whose needed parts are whole, or None if there are none at all."""
+        candidates = self.folders()
+        for path in candidates:
+            _files.refuse_broken_link(path)
+            try:
+                return _verified(path, needed)
+            except ValueError as error:
+                warn(f"The checkpoint {path} is damaged, so it is passed over: {error}.")
+        if not candidates:
+            return None
+        if needed == EVERYTHING and any(self.whole(WITHOUT_REPLAY)):
+            raise InputError(
+                f"The saved replay in {self.workdir / FOLDER} is missing or damaged. "
+                "Restore it, or pass --checkpoint_replay=false to resume and refill replay."
+            )
+        raise InputError(
+            f"Every checkpoint in {self.workdir / FOLDER} is damaged. "
+            "Restore one from a backup, or pass --overwrite to start again."
+        )
+
+    def whole(self, needed: tuple[str, ...]) -> Iterator[Checkpoint]:
+        """Those whose needed parts are whole, newest first."""
+        for path in self.folders():
+            with contextlib.suppress(ValueError):
+                yield _verified(path, needed)
+
+    def save(
+        self, counters: Mapping[str, Any], parts: Iterable[tuple[str, Arrays]], inventory: Inventory
+    ) -> pathlib.Path:
+        root = self.workdir / FOLDER
+        partial = root / f".{self.kind}.partial"
+        with _files.explained(root):
+            if partial.is_symlink():  # format 1 left one here when it rotated out a linked checkpoint
+                partial.unlink()
             shutil.rmtree(partial, ignore_errors=True)
+            try:
+                root.mkdir(mode=0o755, exist_ok=True)
+                partial.mkdir(mode=0o755)
+                checksums = {}
+                for name, arrays in parts:
+                    data = _tensors.encode(arrays)
+                    _files.write_durably(partial / f"{name}.safetensors", data)
+                    checksums[name] = _checksum(data)
+                saved = Checkpoint(self._next_folder(), dict(counters), checksums)
+                identity = {"format_version": _files.FORMAT_VERSION, "run_id": self.run_id, "name": saved.path.name}
+                _write_manifest(partial, {**identity, "counters": counters, "parts": checksums})
+                inventory.add(self.run_id, *saved.files())
+                _files.rename_durably(partial, saved.path)
+                return saved.path
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def _next_folder(self) -> pathlib.Path:
+        last = max(map(_serial, self.folders()), default=0)
+        paths = (self.workdir / FOLDER / f"{self.kind}_{serial:06d}" for serial in itertools.count(last + 1))
+        return next(path for path in paths if not os.path.lexists(path))
 
 
 def amend(path: pathlib.Path, counters: Mapping[str, Any]) -> None:
     """Gives a checkpoint later counters that go with the same arrays."""
-    manifest = _files.read_versioned(path / _MANIFEST) | {"counters": counters}
-    del manifest["checksum"]
-    _files.write_json(path / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
+    _write_manifest(path, _read_manifest(path) | {"counters": counters})
 
 
-def newest(workdir: pathlib.Path, warn: Callable[[str], None], kind: str = LATEST, only: str = "") -> Checkpoint | None:
-    """The newest whole checkpoint, or None if none was ever saved. Verifies the parts that start with `only`."""
-    candidates = folders(workdir, kind)
-    for path in candidates:
-        try:
-            manifest = _files.read_versioned(path / _MANIFEST)
-            if manifest.pop("checksum", None) != _manifest_checksum(manifest):
-                raise ValueError("the manifest does not match its checksum")
-            checkpoint = Checkpoint(path, manifest["counters"], manifest["parts"])
-            for part in checkpoint.checksums:
-                if part.startswith(only):
-                    checkpoint._verified(part)
-            return checkpoint
-        except InputError:
-            raise
-        except (OSError, ValueError) as error:
-            warn(f"The checkpoint {path} is damaged, so it is passed over: {error}.")
-    if candidates:
-        raise InputError(
-            f"Every checkpoint in {workdir / 'checkpoints'} is damaged. "
-            "Restore one from a backup, or pass --overwrite to start again."
-        )
-    return None
+def any_in(workdir: pathlib.Path) -> bool:
+    """Whether the folder holds a checkpoint of any run."""
+    return any(map(_manifest_or_none, _numbered(workdir, LATEST)))
 
 
 def part_of(player: int, name: str) -> str:
@@ -131,8 +168,58 @@ def arrays_to_chunk(arrays: Arrays, schema: Schema) -> Chunk:
     return Chunk(rows, arrays["windows"], heads, arrays["priorities"])
 
 
+def _numbered(workdir: pathlib.Path, kind: str) -> list[pathlib.Path]:
+    """What is named as a run would name it, highest number first."""
+    with contextlib.suppress(FileNotFoundError), _files.reading(workdir / FOLDER):
+        found = [path for path in (workdir / FOLDER).iterdir() if re.fullmatch(rf"{kind}_\d{{6,}}", path.name)]
+        return sorted(found, key=_serial, reverse=True)
+    return []
+
+
 def _serial(path: pathlib.Path) -> int:
     return int(path.name.rpartition("_")[2])
+
+
+def _verified(path: pathlib.Path, needed: tuple[str, ...]) -> Checkpoint:
+    """Raises ValueError for damage. An error of the disk, which may pass, is a RunError."""
+    manifest = _read_manifest(path)
+    for part, checksum in manifest["parts"].items():
+        file = path / f"{part}.safetensors"
+        try:
+            with _files.reading(file):
+                if part.startswith(needed) and _checksum_of_file(file, file.stat().st_ctime_ns) != checksum:
+                    raise ValueError(f"{file.name} does not match its checksum")
+        except FileNotFoundError:
+            raise ValueError(f"{file.name} is missing") from None
+    return Checkpoint(path, manifest["counters"], manifest["parts"])
+
+
+def _read_manifest(path: pathlib.Path) -> dict[str, Any]:
+    try:
+        with _files.reading(path / _MANIFEST):
+            manifest = json.loads((path / _MANIFEST).read_text("utf-8-sig"))
+    except FileNotFoundError:
+        raise ValueError(f"{_MANIFEST} is missing") from None
+    if not isinstance(manifest, dict) or manifest.pop("checksum", None) != _manifest_checksum(manifest):
+        raise ValueError("the manifest does not match its checksum")
+    return manifest
+
+
+def _manifest_or_none(path: pathlib.Path) -> dict[str, Any] | None:
+    try:
+        return _read_manifest(path)
+    except ValueError:
+        return None
+
+
+def _write_manifest(path: pathlib.Path, manifest: Mapping[str, Any]) -> None:
+    _files.write_json(path / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
+
+
+@functools.lru_cache(maxsize=65_536)
+def _checksum_of_file(path: pathlib.Path, changed_at: int) -> str:
+    """Each save checks the kept checkpoints, so a file is read again only when it has changed."""
+    return _checksum(path.read_bytes())
 
 
 def _checksum(data: bytes) -> str:

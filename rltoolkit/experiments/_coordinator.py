@@ -29,12 +29,7 @@ class Coordinator:
     """
 
     def __init__(
-        self,
-        plan: Plan,
-        logger_factories: Sequence[Callable[..., Any]],
-        learners: list[Any],
-        shards: list[Any],
-        takes_lock: bool = False,
+        self, plan: Plan, logger_factories: Sequence[Callable[..., Any]], learners: list[Any], shards: list[Any]
     ) -> None:
         self._plan, self._settings, self._learners, self._shards = plan, plan.settings, learners, shards
         self._lock = threading.Condition()  # notified when there may be a turn for a learner
@@ -72,6 +67,9 @@ class Coordinator:
         """The first learner leaves its address here, and the others ask for it."""
         self._first_learner = own_address or self._first_learner
         return self._first_learner
+
+    def keep_probe(self, probe: dict[str, Any]) -> None:
+        self._archive.keep_probe(probe)
 
     def restore_learner(self, player: int) -> LearnerSnapshot | dict[str, float]:
         """A player's saved state, or in a new run its first hyperparameters."""
@@ -168,6 +166,9 @@ class Coordinator:
             return self._ledger.progress(self._turns.replay_size(), phase, tuple(self._notices))
 
     def step(self) -> Status | Waiting:
+        if self._archive.leave_lost_folder(look_now=self._ending is not None):
+            self._saved = ()  # the checkpoints went with the folder
+            self.stop("interrupted")
         if self._ending:
             return self._finish(*self._ending)
         with self._lock:
@@ -186,7 +187,7 @@ class Coordinator:
         if self._archive.is_saving():
             # However slow the disk is, half a period passes between one save's end and the next one's start.
             self._saved_at = max(self._saved_at, time.monotonic() - self._settings.checkpoint_every / 2)
-        elif time.monotonic() - self._saved_at >= self._settings.checkpoint_every:
+        elif self._archive.awaits_checkpoint() or time.monotonic() - self._saved_at >= self._settings.checkpoint_every:
             self._save()
         return Waiting("the step limit")
 

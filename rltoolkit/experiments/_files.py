@@ -11,7 +11,7 @@ from typing import Any
 from rltoolkit._errors import InputError, RunError
 from rltoolkit.monitoring._writers import opener
 
-FORMAT_VERSION = 1  # of the run folder and everything in it
+FORMAT_VERSION = 2  # of the run folder and everything in it
 
 
 def make_folder(path: pathlib.Path) -> None:
@@ -55,6 +55,26 @@ def read_versioned(path: pathlib.Path) -> dict[str, Any]:
             f"{FORMAT_VERSION}. Upgrade rltoolkit."
         )
     return value
+
+
+def refuse_broken_link(path: pathlib.Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {os.readlink(path)}, which is not there. Mount its disk, or remove the link."
+        )
+
+
+@contextlib.contextmanager
+def reading(path: pathlib.Path) -> Iterator[None]:
+    """Tells a file that is not there, which raises FileNotFoundError, from a disk that fails, which may pass."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise FileNotFoundError(*error.args) from None
+    except OSError as error:
+        raise RunError(
+            f"Cannot read {path}: {error.strerror or error}. Nothing was removed. Mend that, then try again."
+        ) from None
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def make_graph(config: ExperimentConfig, plan: Plan) -> Graph:
             name, group, constructor, arguments, replaceable, _environment(group, plan), _needs(group, plan)
         )
 
-    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards, False)]
+    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards)]
     nodes += [node(each.name, ReplayNode, plan, i, coordinator) for i, each in enumerate(shards)]
     nodes += [node(each.name, LearnerNode, config, plan, i, coordinator, shards) for i, each in enumerate(learners)]
     if plan.inference_node:

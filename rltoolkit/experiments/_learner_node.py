@@ -12,7 +12,7 @@ from rltoolkit.agents import _jax
 from rltoolkit.agents._learner import Learned, Learner
 from rltoolkit.agents._model import Model
 from rltoolkit.agents._tunable import Tuned
-from rltoolkit.experiments import _learner_group, _replay_node
+from rltoolkit.experiments import _learner_group, _probe, _replay_node
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._messages import LearnerCounts, LearnerReport, LearnerSnapshot, Turn
 from rltoolkit.experiments._plan import Plan, seeds
@@ -47,6 +47,8 @@ class LearnerNode:
         if plan.num_learners > 1:
             _learner_group.join(plan, index, coordinator)
         self._model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned, plan.num_slots)
+        if index == 0:
+            coordinator.keep_probe(_probe.check(config.agent, plan.spec, config.network_factory, plan.record))
         player_seeds = seeds(config.seed, "learner", 0, plan.rules.players)
         self._learner = Learner(self._model, plan.batch_size // plan.num_learners, player_seeds[0])
         self._learned: dict[int, Learned] = {}

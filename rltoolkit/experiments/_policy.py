@@ -13,7 +13,7 @@ from rltoolkit.agents import Agent, _jax, _registry
 from rltoolkit.agents._actor import Actor
 from rltoolkit.agents._model import Model, NetworkFactory
 from rltoolkit.environments import _fitting, _masks
-from rltoolkit.experiments import _checkpoints, _record, _run_folder
+from rltoolkit.experiments import _checkpoints, _evaluation, _probe, _record, _run_folder
 from rltoolkit.experiments._population._rules import REWARD
 from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
 
@@ -77,9 +77,11 @@ def load_policy(
     if checkpoint not in ("last", "best"):
         raise InputError(f"checkpoint must be 'last' or 'best', but it is {checkpoint!r}.")
     kind = _checkpoints.BEST if checkpoint == "best" else _checkpoints.LATEST
-    saved = _checkpoints.newest(folder, warnings.warn, kind, only="policy")
+    saved = _checkpoints.Series(folder, record["run_id"], kind).newest(warnings.warn, _checkpoints.POLICIES)
     if saved is None:
-        lack = "no evaluation has finished" if checkpoint == "best" else "it ended before its first checkpoint"
+        lack = "no evaluation has finished" if checkpoint == "best" else "it has saved no checkpoint yet"
+        if checkpoint == "last" and _run_folder.has_saved(folder, record):
+            lack = f"its checkpoints are not in {folder / _checkpoints.FOLDER}"
         raise InputError(f"The run in {folder} has no {checkpoint} policy: {lack}.")
     if record["custom_networks"] and network_factory is None:
         raise InputError(
@@ -97,6 +99,7 @@ def load_policy(
     tuned = [name for name in record["tuned"] if not name.startswith(REWARD)]
     agent = _record.as_recorded(agent or _rebuild_agent(record), record["agent"])
     _record.check_agent(record, agent)
+    agent = _evaluation.in_mode(agent, saved.counters.get("eval_mode"))  # as its evaluation reported
     model = Model(agent, _record.environment_spec(record), network_factory, tuned)
     if member is None:
         member = saved.counters["best_member"] if checkpoint == "last" else 0  # a best checkpoint holds one policy
@@ -106,6 +109,7 @@ def load_policy(
     ]
     if mismatches := _record.differences(saved_shapes, shapes):
         raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
+    _probe.check(agent, model.env_spec, network_factory, record)
     steps = saved.counters["actor_steps"]
     parameters = _jax.from_named_arrays(model.policy_shapes, arrays)
     return Policy(model, parameters, steps // members, min(1.0, steps / record["max_num_actor_steps"]), seed)

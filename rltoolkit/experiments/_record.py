@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -13,24 +14,32 @@ from rltoolkit._fields import described_fields
 from rltoolkit.agents import _jax, _registry
 from rltoolkit.agents._model import Model
 from rltoolkit.environments import NamedEnvironment
-from rltoolkit.experiments import _format_1
+from rltoolkit.experiments import _agent_values, _format_1
 from rltoolkit.experiments._config import ExperimentConfig, Settings
 from rltoolkit.experiments._files import FORMAT_VERSION
+from rltoolkit.experiments._fingerprint import fingerprint
 from rltoolkit.experiments._population._rules import Rules
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
+# The settings that say how a run is hosted, saved, evaluated and logged.
+_NOT_TRAINING = re.compile(
+    r"eval_.*|.*checkpoint.*|loggers|.*_timeout|max_restarts|env_start_interval|replay|inference_deadline"
+    r"|cpus_per_actor|accelerators_per_learner"
+)
+
 
 def describe(config: ExperimentConfig, model: Model, rules: Rules) -> dict[str, Any]:
-    """Plain JSON. Factories are code, so only their presence is recorded."""
+    """Plain JSON. Factories are code, so only a digest of them is recorded. The launcher adds the run's history."""
     agent: Any = config.agent
     factory, spec, schema = config.environment_factory, model.env_spec, model.row_format.schema
     record = {
         "format_version": FORMAT_VERSION,
         "rltoolkit_version": rltoolkit.__version__,
         "agent_name": _registry.name_of(agent),
-        "agent": {field.name: getattr(agent, field.name) for field in dataclasses.fields(agent)},
+        "agent": _agent_values.encode(agent),
         "env_name": factory.name if isinstance(factory, NamedEnvironment) else None,
         "custom_networks": config.network_factory is not None,
+        "code": _code(config),
         **dataclasses.asdict(config._settings()),
         "tuned": {name: rules.values[name] for name in rules.ranges},  # with member 0's first values
         "spec": {
@@ -44,7 +53,7 @@ def describe(config: ExperimentConfig, model: Model, rules: Rules) -> dict[str, 
             **{name: _shape(part[name].base, part[name].shape) for part in schema[:2] for name in part.names or ()},
         },
     }
-    return json.loads(json.dumps(record, default=lambda value: getattr(value, "__qualname__", type(value).__name__)))
+    return json.loads(json.dumps(record))
 
 
 def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
@@ -55,31 +64,42 @@ def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
 def with_defaults(record: Mapping[str, Any], agent: Any) -> dict[str, Any]:
     """A setting or hyperparameter that has been added since the record was written had its default then."""
 
-    def defaults(cls: Any) -> dict[str, Any]:
+    def defaults(cls: type[Any]) -> dict[str, Any]:
         described = described_fields(cls)
-        return json.loads(json.dumps({f.name: f.default for f in dataclasses.fields(cls) if f.name in described}))
+        today = {field.name: field.default for field in dataclasses.fields(cls) if field.name in described}
+        return json.loads(json.dumps(today | (_format_1.defaults(cls) if record["format_version"] == 1 else {})))
 
-    return {**defaults(Settings), **record, "agent": defaults(agent) | record["agent"]}
+    is_class, values = isinstance(agent, type), record["agent"]
+    if record["format_version"] == 1 and not is_class:
+        values = _agent_values.in_todays_form(values, agent)
+    return {**defaults(Settings), **record, "agent": defaults(agent if is_class else type(agent)) | values}
 
 
 def as_recorded(given: Any, recorded: Mapping[str, Any]) -> Any:
     """A config or an agent, with the run's own values where it leaves unset what once had another default."""
-    unset = [name for name in _format_1.defaults(type(given)) if getattr(given, name) is None]
-    values = {name: recorded[name] for name in unset if recorded.get(name) is not None}
-    return dataclasses.replace(given, **values) if values else given
+    changed = {}
+    for field in dataclasses.fields(given):
+        value, old = getattr(given, field.name), recorded.get(field.name)
+        if value is None and old is not None and field.name in _format_1.defaults(type(given)):
+            changed[field.name] = old
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            # Of an agent that another holds, format 1 recorded only the class.
+            held = _format_1.defaults(type(value)) if old == type(value).__name__ else old
+            if isinstance(held, dict) and (kept := as_recorded(value, held)) is not value:
+                changed[field.name] = kept
+    return dataclasses.replace(given, **changed) if changed else given
 
 
 def check_agent(record: Mapping[str, Any], agent: Any) -> None:
     """Refuses an agent to which the saved policy would mean something else."""
-    saved = with_defaults(record, agent)["agent"]
-    given = json.loads(json.dumps({name: getattr(agent, name) for name in _fixed(agent)}))
-    if changes := differences({name: saved[name] for name in given}, given, "agent."):
-        raise InputError("This agent is not the run's:\n  " + "\n  ".join(changes) + "\nGive it the run's values.")
+    changes = differences(with_defaults(record, agent)["agent"], _agent_values.encode(agent), "agent.")
+    if changes := _of_fixed_values(changes, agent):
+        raise InputError(f"This agent is not the run's:\n{_listed(changes)}\nGive it the run's values.")
 
 
 def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> list[str]:
     """Refuses changes that the saved state cannot follow, and lists the other changes to what is learned."""
-    old, fixed = with_defaults(old, agent), _fixed(agent)
+    old = with_defaults(old, agent)
     changes = differences(old["agent"], new["agent"], "agent.")
     changes += differences(old["reward_weights"], new["reward_weights"], "reward_weights")
     identity = ("agent_name", "custom_networks", "seed", "population", "opponents", "objective", "tuned")
@@ -88,16 +108,27 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> 
         blocking += differences(old["env_name"], new["env_name"], "env_name")
     if not blocking:
         blocking += differences(old["spec"], new["spec"], "spec.") + differences(old["state"], new["state"], "state.")
-        blocking += [change for change in changes if change.split(":")[0].removeprefix("agent.") in fixed]
+        blocking += _of_fixed_values(changes, agent)
     if blocking:
         related = changes if old["agent_name"] == new["agent_name"] else []
-        lines = list(dict.fromkeys([*related, *blocking]))
-        shown = "\n".join(f"  {line}" for line in [*lines[:12], *["..."] * (len(lines) > 12)])
         raise InputError(
-            f"The run folder holds a run that this config cannot continue:\n{shown}\n"
+            f"The run folder holds a run that this config cannot continue:\n{_listed([*related, *blocking])}\n"
             "Choose another workdir, or pass --overwrite to start again."
         )
     return changes
+
+
+def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], steps: int) -> None:
+    """For a launch with no steps left to take: refuses values that it would record without ever training with them."""
+    old = {name: value for name, value in trained_with.items() if not _NOT_TRAINING.fullmatch(name)}
+    new = {name: given.get(name) for name in old}
+    new["agent"] = {name: given["agent"].get(name, value) for name, value in old["agent"].items()}
+    if changes := differences(old, new):
+        raise InputError(
+            f"The run in this folder has already taken {steps:,} steps, so nothing would train with these values:\n"
+            f"{_listed(changes)}\nTo go on with them, ask for more steps than that. "
+            "To start again, choose another workdir or pass --overwrite."
+        )
 
 
 def differences(old: Any, new: Any, path: str = "") -> list[str]:
@@ -107,8 +138,26 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
     return [] if old == new else [f"{path.rstrip('.')}: {json.dumps(old):.80} -> {json.dumps(new):.80}"]
 
 
-def _fixed(agent: Any) -> list[str]:
-    return [name for name, about in described_fields(agent).items() if about.fixed]
+def _of_fixed_values(changes: list[str], agent: Any) -> list[str]:
+    fixed = tuple(f"{path}:" for path in _agent_values.fixed_paths(agent))
+    return [change for change in changes if change.startswith(fixed)]
+
+
+def _listed(lines: list[str]) -> str:
+    lines = list(dict.fromkeys(lines))
+    return "\n".join(f"  {line}" for line in (lines if len(lines) <= 12 else [*lines[:12], "..."]))
+
+
+def _code(config: ExperimentConfig) -> dict[str, str | None]:
+    """Digests that tell whether two runs are alike. Editing a script changes them, so a resume ignores them."""
+    agent: Any = config.agent
+    factory, networks = config.environment_factory, config.network_factory
+    others = [getattr(agent, each.name) for each in dataclasses.fields(agent) if "about" not in each.metadata]
+    return {
+        "agent": fingerprint([value for value in others if not isinstance(value, str)]),
+        "environment_factory": None if isinstance(factory, NamedEnvironment) else fingerprint(factory),
+        "network_factory": fingerprint(networks) if networks else None,
+    }
 
 
 def _shape(dtype: Any, shape: tuple[int, ...]) -> str:

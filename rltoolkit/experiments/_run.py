@@ -23,7 +23,7 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
 
     Args:
         config: If its run folder holds a run, that run is resumed.
-        overwrite: Remove the run in the folder and start again.
+        overwrite: Start again. The run in the folder goes when this one has saved its first update.
         quiet: Show no progress.
 
     Raises:
@@ -36,7 +36,7 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
         plan, interruption, display = stack.enter_context(_session.hold(config, plan, overwrite, quiet))
         with _session.native_output(plan, hide=plan.replay == "reverb"):
             _local.run(make_graph(config, plan), interruption, display.watch)
-        result = _run_folder.read_result(plan.workdir)
+        result = _session.result(plan)
     return _session.conclude(result, interruption, display)
 
 
@@ -59,7 +59,7 @@ def run_distributed(
         ray_address: The Ray cluster to join, as `HOST:PORT` or `auto`. None: the one that this program has
             joined with `ray.init`, or else a private one on this machine.
         lp_launch_type: On one machine, a process for each node, or a thread for each.
-        overwrite: Remove the run in the folder and start again.
+        overwrite: Start again. The run in the folder goes when this one has saved its first update.
         quiet: Show no progress.
 
     Raises:
@@ -140,7 +140,7 @@ def _supervise(
     _session.amend_summary(plan, ending, started_from)
     if ending.failure:
         raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
-    return _run_folder.read_result(plan.workdir)
+    return _session.result(plan)
 
 
 choose_launcher = _launchers.choose_launcher

@@ -7,17 +7,22 @@ import json
 import os
 import pathlib
 import re
-import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from rltoolkit._errors import InputError
-from rltoolkit.experiments import _checkpoints, _files
+from rltoolkit.experiments import _checkpoints, _files, _format_1, _inventory, _launches
+from rltoolkit.experiments._checkpoints import BEST, LATEST, Series
+from rltoolkit.experiments._inventory import EVERY_RUN, Inventory
 from rltoolkit.monitoring import _loggers
 
 CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
-POPULATION, _JOB = "population.jsonl", ".slurm_job"
-_OUR_LOGS = re.compile(r"(coordinator|replay|learner|evaluator|inference|actor|native)(_\d+)?\.log")
+POPULATION = "population.jsonl"
+_OUR_NAMES = re.compile(
+    r"config\.json|summary\.json|metrics\.(jsonl|csv)|population\.jsonl|tensorboard/events\.[\w.]+\.rltoolkit"
+    r"|checkpoints/(checkpoint|best)_\d+(/manifest\.json|/[\w.]+\.safetensors)?"
+    r"|logs/(coordinator|replay|learner|evaluator|inference|actor|native)(_\d+)?\.log"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,38 +43,76 @@ class Result:
     summary: dict[str, Any] = dataclasses.field(repr=False)
 
 
-def read_result(workdir: pathlib.Path) -> Result:
-    summary = _files.read_versioned(workdir / SUMMARY)
+def as_result(workdir: pathlib.Path, summary: dict[str, Any]) -> Result:
     repeated = {field.name: summary[field.name] for field in dataclasses.fields(Result)[1:-1]}
     return Result(workdir=workdir, summary=summary, **repeated)
 
 
+def read_summary(workdir: pathlib.Path) -> dict[str, Any]:
+    """The contents of summary.json. Empty if there is none that a run wrote."""
+    try:
+        with _files.reading(workdir / SUMMARY):
+            return _files.read_versioned(workdir / SUMMARY)
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
 def read_record(workdir: pathlib.Path) -> dict[str, Any]:
-    """The contents of config.json."""
+    """The contents of config.json, with all that the latest format has."""
     try:
         record = _files.read_versioned(workdir / CONFIG)
+        if record["format_version"] == 1:
+            return _format_1.upgraded(record, read_summary(workdir), workdir)
+        if missing := [key for key in ("run_id", "launches", "probe") if key not in record]:
+            raise ValueError(f"it has no {missing[0]}")
+        return record
     except InputError:
         raise
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(f"{workdir} is not a run folder: it has no {CONFIG}.") from None
     except (OSError, ValueError) as error:
         raise InputError(f"{workdir / CONFIG} is not a run's config: {error}. Choose another folder.") from None
-    if record["format_version"] == 1 and record.get("tuned") and record.get("tune") is None:
-        record["tune"] = list(record["tuned"])  # None meant all that could be tuned
-    return record
+
+
+def record_if_any(workdir: pathlib.Path) -> dict[str, Any] | None:
+    return read_record(workdir) if os.path.lexists(workdir / CONFIG) else None
 
 
 def record_to_resume(workdir: pathlib.Path, overwrite: bool) -> dict[str, Any] | None:
     """The record of the run that a launch would resume. None if it would start from step 0."""
-    if not ((workdir / CONFIG).exists() and _checkpoints.folders(workdir)):
+    record = record_if_any(workdir)
+    if record is None or (overwrite and not _launches.is_requeued(record["launches"])):
         return None
-    return read_record(workdir) if not overwrite or is_requeued(workdir) else None
+    return record if Series(workdir, record["run_id"]).folders() else None
+
+
+def has_saved(workdir: pathlib.Path, record: Mapping[str, Any]) -> bool:
+    """Whether the folder's run ever saved a checkpoint, be it there now or not."""
+    if any(launch["end_step"] for launch in record["launches"]):
+        return True
+    if record["run_id"] == _format_1.RUN_ID:  # which made this folder for its first save
+        root = workdir / _checkpoints.FOLDER
+        if os.path.lexists(root) and not (root / ".checkpoint.partial").exists():
+            return True
+    return _checkpoints.any_in(workdir) or bool(Series(workdir, record["run_id"]).folders())
+
+
+def lost_checkpoints(workdir: pathlib.Path) -> InputError:
+    return InputError(
+        f"The run in {workdir} cannot be resumed, because its checkpoints are not in {workdir / _checkpoints.FOLDER}. "
+        "Put them back, choose another workdir, or pass --overwrite to replace the run."
+    )
 
 
 def read_lines(workdir: pathlib.Path, name: str = METRICS) -> list[dict[str, Any]]:
-    """The objects in a file of JSON lines. A last line that is still being written is left out."""
-    path, lines = workdir / name, []
-    texts = path.read_text("utf-8-sig", errors="replace").split("\n") if path.is_file() else []
+    """The objects in a file of JSON lines."""
+    path = workdir / name
+    return parse_lines(path.read_bytes(), path) if path.is_file() else []
+
+
+def parse_lines(contents: bytes | bytearray, path: pathlib.Path) -> list[dict[str, Any]]:
+    """A last line that is still being written is left out."""
+    lines, texts = [], contents.decode("utf-8-sig", errors="replace").split("\n")
     for number, text in enumerate(texts, 1):
         try:
             lines += [{"actor_steps": (line := json.loads(text))["actor_steps"], **line}] if text.strip() else []
@@ -79,13 +122,35 @@ def read_lines(workdir: pathlib.Path, name: str = METRICS) -> list[dict[str, Any
     return lines
 
 
-def holds_run(workdir: pathlib.Path) -> bool:
-    """Refuses a folder in which something else has taken the names that a run uses."""
-    if (workdir / CONFIG).exists():
-        return True
-    taken = [name for name in (METRICS, SUMMARY, POPULATION, *_loggers.OUTPUTS) if (workdir / name).exists()]
-    if taken or _checkpoints.folders(workdir):
-        raise InputError(f"{workdir} holds {(taken or ['checkpoints'])[0]} but no {CONFIG}. Choose another workdir.")
+def inventory(workdir: pathlib.Path) -> Inventory:
+    """What runs have written here."""
+    owners, record = _inventory.read(workdir), record_if_any(workdir)
+    if record is None:  # the user has cleared the folder, so any file with one of the listed names is theirs
+        owners = {name: run for name, run in (owners or {}).items() if run == EVERY_RUN}
+    elif owners is None:
+        owners = _provable(workdir, record)
+    # The folder may come from someone else, so its list counts only for names that a run uses.
+    return Inventory(workdir, {name: run for name, run in owners.items() if _OUR_NAMES.fullmatch(name)})
+
+
+def _provable(workdir: pathlib.Path, record: Mapping[str, Any]) -> dict[str, str]:
+    """The files whose contents show that the run wrote them: for format 1, which kept no list, or a partial copy."""
+    kinds = [Series(workdir, record["run_id"], kind) for kind in (LATEST, BEST)]
+    paths = [path for series in kinds for each in series.whole(needed=()) for path in each.files()]
+    paths += [workdir / name for name in (METRICS, POPULATION) if _starts_as_a_log(workdir / name)]
+    if "resumed_from_step" in read_summary(workdir):
+        paths.append(workdir / SUMMARY)
+    if not paths:  # config.json alone is a copy
+        return {}
+    paths += [workdir / CONFIG, *_loggers.recognised_files(workdir, record.get("loggers", ()))]
+    owners = dict.fromkeys(paths, record["run_id"]) | dict.fromkeys((workdir / LOGS).glob("*.log"), EVERY_RUN)
+    return {path.relative_to(workdir).as_posix(): owner for path, owner in owners.items()}
+
+
+def _starts_as_a_log(path: pathlib.Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), _files.reading(path), open(path, "rb") as file:
+        line = file.readline(100_000)
+        return not line or b'"actor_steps": ' in line
     return False
 
 
@@ -94,7 +159,6 @@ def lock(workdir: pathlib.Path) -> Iterator[None]:
     """Makes the folder and keeps other runs out. The system frees the lock however this process ends."""
     try:
         _files.make_folder(workdir)
-        _files.make_folder(workdir / LOGS)
         descriptor = _files.opener(str(workdir / ".lock"), os.O_RDWR | os.O_CREAT)
     except OSError as error:
         raise InputError(f"Cannot use {workdir} as the run folder: {error.strerror}. Choose another workdir.") from None
@@ -115,32 +179,3 @@ def lock(workdir: pathlib.Path) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
     finally:
         os.close(descriptor)
-
-
-def record_job(workdir: pathlib.Path) -> None:
-    """Notes which Slurm job, if any, has taken the folder."""
-    with _files.explained(workdir / _JOB):
-        if job := os.environ.get("SLURM_JOB_ID"):
-            _files.write_durably(workdir / _JOB, job.encode())
-        else:
-            (workdir / _JOB).unlink(missing_ok=True)
-
-
-def is_requeued(workdir: pathlib.Path) -> bool:
-    """Whether this is the folder's own Slurm job come back, which must not overwrite its work."""
-    came_back = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and (workdir / _JOB).exists()
-    return came_back and (workdir / _JOB).read_text() == os.environ.get("SLURM_JOB_ID")
-
-
-def erase(workdir: pathlib.Path) -> None:
-    """Removes what a run wrote, and nothing else. The config goes last, so a crash leaves a run folder."""
-    read_record(workdir)
-    for folder in _checkpoints.folders(workdir) + _checkpoints.folders(workdir, _checkpoints.BEST):
-        shutil.rmtree(folder)
-    logs = [path for path in (workdir / LOGS).glob("*") if _OUR_LOGS.fullmatch(path.name)]
-    outputs = [workdir / name for name in (*_loggers.OUTPUTS, POPULATION, METRICS, SUMMARY, CONFIG)]
-    for path in [*logs, *outputs]:
-        if path.is_dir() and not path.is_symlink():
-            shutil.rmtree(path)
-        else:
-            path.unlink(missing_ok=True)

@@ -4,15 +4,27 @@ import contextlib
 import dataclasses
 import pathlib
 from collections.abc import Iterator
+from typing import Any
 
-from rltoolkit._errors import RunError
-from rltoolkit.experiments import _checkpoints, _files, _record, _run_folder
+from rltoolkit._errors import InputError, RunError
+from rltoolkit.experiments import (
+    _agent_values,
+    _checkpoints,
+    _files,
+    _inventory,
+    _launches,
+    _record,
+    _run_folder,
+    _writer,
+)
 from rltoolkit.experiments._config import ExperimentConfig
 from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._ledger import Ledger
-from rltoolkit.experiments._plan import Plan
+from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.experiments._run_folder import Result
+from rltoolkit.experiments._writer import Writer
 from rltoolkit.launch import _output, _signals, _supervisor
+from rltoolkit.monitoring import _loggers
 from rltoolkit.monitoring._display import Display
 from rltoolkit.specs import EnvironmentSpec
 
@@ -28,7 +40,6 @@ def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentCo
     if record is None:
         return config, None
     config = _record.as_recorded(config, record)
-    config = dataclasses.replace(config, agent=_record.as_recorded(config.agent, record["agent"]))
     if config.tune is None and config.population > 1 and record["tune"]:
         config = dataclasses.replace(config, tune=record["tune"])
     return config, _record.environment_spec(record)
@@ -36,22 +47,67 @@ def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentCo
 
 @contextlib.contextmanager
 def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
-    """Locks the run folder, and empties it or checks that its run can be resumed."""
-    with _run_folder.lock(plan.workdir):
-        overwrite = overwrite and not _run_folder.is_requeued(plan.workdir)
-        if _run_folder.holds_run(plan.workdir):
-            old = _run_folder.read_record(plan.workdir)
-            if overwrite:
-                _run_folder.erase(plan.workdir)
-            elif _checkpoints.folders(plan.workdir):
-                changes = _record.check_resume(old, plan.record, config.agent)
-                plan = dataclasses.replace(plan, notices=tuple(f"Changed {change}" for change in changes))
-            else:
-                _run_folder.erase(plan.workdir)  # or its best policy would pass for this run's
-                notice = "The earlier run in this folder ended before its first checkpoint, so this one starts afresh."
-                plan = dataclasses.replace(plan, notices=(notice,))
-        _run_folder.record_job(plan.workdir)
-        yield plan
+    """Locks the run folder, and refuses a launch that would lose something there. The plan gains the run's history."""
+    workdir = plan.workdir
+    with _run_folder.lock(workdir):
+        _files.refuse_broken_link(workdir / _checkpoints.FOLDER)
+        _run_folder.inventory(workdir).check([*_outputs(plan), *_node_logs(plan)])
+        old = _run_folder.record_to_resume(workdir, overwrite)
+        yield _resumed(config, plan, old) if old else _started_afresh(plan, overwrite)
+
+
+def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
+    changes = _record.check_resume(old, plan.record, config.agent)
+    if old["format_version"] == 1:  # which may hold a secret in clear
+        old["launches"][0]["values"]["agent"] = _agent_values.in_todays_form(old["agent"], config.agent)
+    steps = _saved_counters(plan, old["run_id"]).actor_steps
+    earlier, launch = _launches.up_to(old["launches"], steps), _launch(plan, steps)
+    if earlier and not _launches.has_steps_to_take(launch):
+        _record.check_repeat(earlier[-1]["values"], launch["values"], steps)
+        changes = []
+    history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
+    notices = [*plan.notices, *[f"Changed {change}" for change in changes]]
+    return dataclasses.replace(plan, record=plan.record | history, notices=tuple(notices))
+
+
+def _started_afresh(plan: Plan, overwrite: bool) -> Plan:
+    workdir, notices = plan.workdir, list(plan.notices)
+    old = _run_folder.record_if_any(workdir)
+    if old and _run_folder.has_saved(workdir, old):
+        if not overwrite or _launches.is_requeued(old["launches"]):
+            raise _run_folder.lost_checkpoints(workdir)
+        notices.append("The earlier run in this folder stays until this one has saved its first update.")
+    elif old:
+        notices.append("The earlier run in this folder ended before its first checkpoint, so this one starts afresh.")
+    elif _checkpoints.any_in(workdir):
+        raise InputError(f"{workdir} holds checkpoints but no {_run_folder.CONFIG}. Choose another workdir.")
+    history = {"run_id": _launches.new_id(), "launches": [_launch(plan, 0)], "probe": {}}
+    return dataclasses.replace(plan, record=plan.record | history, notices=tuple(notices))
+
+
+def _launch(plan: Plan, step: int) -> _launches.Launch:
+    return _launches.describe(plan.record, step, plan.launcher, plan.num_actors)
+
+
+def _outputs(plan: Plan) -> list[pathlib.Path]:
+    """The files with fixed names that the coordinator will write."""
+    names = [_run_folder.CONFIG, _run_folder.METRICS, _run_folder.SUMMARY]
+    if plan.rules.members > 1:
+        names.append(_run_folder.POPULATION)
+    if "csv" in plan.settings.loggers:
+        names.append(_loggers.CSV_FILE)
+    return [plan.workdir / name for name in names]
+
+
+def _node_logs(plan: Plan) -> list[pathlib.Path]:
+    if plan.launcher == LOCAL:
+        names = ["native"] if plan.replay == "reverb" else []
+    else:
+        names = ["native", "coordinator", "replay", "learner", "evaluator", "inference"]
+        names += [f"replay_{index}" for index in range(1, plan.replay_shards)]
+        names += [f"learner_{index}" for index in range(1, plan.num_learners)]
+        names += [f"actor_{index}" for index in range(plan.num_actors)]
+    return [plan.workdir / _run_folder.LOGS / f"{name}.log" for name in names]
 
 
 @contextlib.contextmanager
@@ -62,8 +118,12 @@ def hold(
     with (
         _signals.deferred() as interruption,
         claim_folder(config, plan, overwrite) as plan,
+        _writer.marked(plan.workdir, plan.record),
         contextlib.closing(Display(plan.title, quiet)) as display,
     ):
+        with _files.explained(plan.workdir / _run_folder.LOGS):
+            _files.make_folder(plan.workdir / _run_folder.LOGS)
+        _run_folder.inventory(plan.workdir).add(_inventory.EVERY_RUN, *_node_logs(plan))
         yield plan, interruption, display
 
 
@@ -78,25 +138,37 @@ def conclude(result: Result, interruption: _signals.Interruption, display: Displ
     return result
 
 
+def result(plan: Plan) -> Result:
+    """How the launch ended. Call it while the folder is held."""
+    summary = Writer(plan.workdir, plan.record).own_summary()
+    # A launch that was stopped before it changed anything has left the earlier summary in the folder.
+    return _run_folder.as_result(plan.workdir, summary or _stand_in_summary(plan, "interrupted", None))
+
+
 def amend_summary(plan: Plan, ending: _supervisor.Ending, started_from: int) -> None:
     """Adds what only the supervisor knows, and stands in for a coordinator that could not write a summary."""
-    path = plan.workdir / _run_folder.SUMMARY
-    if ending.leader_finished and path.exists():
-        summary = _files.read_versioned(path)
-    elif ending.failure and ending.failure.bad_input:
-        return
-    else:
-        status, error = ("failed", ending.failure.text) if ending.failure else ("interrupted", None)
-        summary = Ledger(plan, saved_counters(plan)).summary(status, error) | {"resumed_from_step": started_from}
-    restarts = {
-        "actor_restarts": ending.restarts["actor"],
-        "graph_restarts": ending.restarts[_supervisor.GRAPH],
-    }
-    with contextlib.suppress(*[RunError] * bool(ending.failure)):  # the first error is the one to report
-        if not (plan.workdir / _run_folder.CONFIG).exists():
-            _files.write_json(plan.workdir / _run_folder.CONFIG, plan.record)
-        _files.write_json(path, summary | restarts)
+    restarts = {"actor_restarts": ending.restarts["actor"], "graph_restarts": ending.restarts[_supervisor.GRAPH]}
+    try:
+        writer = Writer(plan.workdir, plan.record)
+        if ending.leader_finished and (summary := writer.own_summary()):
+            writer.write_summary(summary | restarts)
+        elif not (ending.failure and ending.failure.bad_input):
+            status, error = ("failed", ending.failure.text) if ending.failure else ("interrupted", None)
+            summary = _stand_in_summary(plan, status, error) | {"resumed_from_step": started_from}
+            writer.write_summary(summary | restarts)
+    except RunError:
+        if not ending.failure:  # the first error is the one to report
+            raise
 
 
 def saved_counters(plan: Plan) -> Counters:
-    return Counters.of(_checkpoints.newest(plan.workdir, lambda warning: None, only="policy"), plan.rules.players)
+    return _saved_counters(plan, plan.record["run_id"])
+
+
+def _saved_counters(plan: Plan, run_id: str) -> Counters:
+    newest = _checkpoints.Series(plan.workdir, run_id).newest(lambda warning: None, _checkpoints.WITHOUT_REPLAY)
+    return Counters.of(newest, plan.rules.players)
+
+
+def _stand_in_summary(plan: Plan, status: str, error: str | None) -> dict[str, Any]:
+    return Ledger(plan, saved_counters(plan)).summary(status, error)

@@ -7,12 +7,13 @@ from typing import Any
 
 from rltoolkit import _extras
 from rltoolkit._errors import InputError, suggest
-from rltoolkit.monitoring._tensorboard import TensorBoard
+from rltoolkit.monitoring import _tensorboard
 from rltoolkit.monitoring._wandb import WeightsAndBiases
 from rltoolkit.monitoring._writers import Csv, Logger
 
-_OUTPUT_OF = {"tensorboard": "tensorboard", "csv": "metrics.csv", "wandb": "wandb"}
-OUTPUTS = tuple(_OUTPUT_OF.values())  # the files and folders that they write in a run folder
+IN_FILES = ("tensorboard", "csv")  # the built-in loggers that write files of ours into the run folder
+CSV_FILE = "metrics.csv"
+_NAMES = (*IN_FILES, "wandb")
 
 Line = Mapping[str, float]
 
@@ -20,16 +21,26 @@ Line = Mapping[str, float]
 def check(names: Iterable[str]) -> None:
     """Refuses a logger that is unknown or not installed."""
     for name in names:
-        if name not in _OUTPUT_OF:
-            raise InputError(f"There is no logger named {name!r}. {suggest(name, _OUTPUT_OF)}")
+        if name not in _NAMES:
+            raise InputError(f"There is no logger named {name!r}. {suggest(name, _NAMES)}")
         if name == "wandb":
             _extras.require("wandb", "Logging to Weights & Biases")
+
+
+def recognised_files(workdir: pathlib.Path, names: Iterable[str]) -> list[pathlib.Path]:
+    """The files in a run's folder that its loggers wrote, going by their names and contents."""
+    paths = _tensorboard.files(workdir)
+    with contextlib.suppress(OSError), open(workdir / CSV_FILE, "rb") as file:
+        if "csv" in names and file.read(11) == b"actor_steps":
+            paths.append(workdir / CSV_FILE)
+    return paths
 
 
 class Loggers:
     """Passes each line to every logger. One that fails is dropped with a notice: metrics.jsonl has every line.
 
-    The built-in ones start afresh from `earlier_lines()`, so they forget the steps that a resumed run takes again.
+    The built-in ones start afresh from the `earlier` lines, so they forget the steps that a resumed run takes again.
+    They call `claim` with each file before they write it.
     """
 
     def __init__(
@@ -38,18 +49,18 @@ class Loggers:
         record: Mapping[str, Any],
         names: Sequence[str],
         factories: Sequence[Callable[[pathlib.Path], Logger]],
-        earlier_lines: Callable[[], Iterable[Line]],
+        earlier: Sequence[Line],
         notify: Callable[[str], None],
+        claim: Callable[[pathlib.Path], None] = lambda path: None,
     ) -> None:
         check(names)
         self._notify = notify
         self._loggers: list[Logger] = []
-        earlier = list(earlier_lines()) if names else []
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             for name in dict.fromkeys(names):
                 try:
-                    self._loggers.append(_built_in(name, workdir, record, earlier))
+                    self._loggers.append(_built_in(name, workdir, record, earlier, claim))
                 except OSError as error:
                     notify(f"The {name} logger could not start, and the run goes on without it: {error}")
             for line in earlier:
@@ -83,10 +94,20 @@ class Loggers:
                 logger.close()
 
 
-def _built_in(name: str, workdir: pathlib.Path, record: Mapping[str, Any], earlier: Sequence[Line]) -> Logger:
-    if name == "tensorboard":
-        return TensorBoard(workdir / _OUTPUT_OF[name], earlier[-1].get("seconds", 0.0) if earlier else 0.0)
-    return Csv(workdir / _OUTPUT_OF[name]) if name == "csv" else WeightsAndBiases(workdir, record)
+def _built_in(
+    name: str,
+    workdir: pathlib.Path,
+    record: Mapping[str, Any],
+    earlier: Sequence[Line],
+    claim: Callable[[pathlib.Path], None],
+) -> Logger:
+    if name == "wandb":
+        return WeightsAndBiases(workdir, record)
+    path = workdir / CSV_FILE if name == "csv" else _tensorboard.new_file(workdir)
+    claim(path)
+    if name == "csv":
+        return Csv(path)
+    return _tensorboard.TensorBoard(path, earlier[-1].get("seconds", 0.0) if earlier else 0.0)
 
 
 def _checked(logger: Any) -> Logger:

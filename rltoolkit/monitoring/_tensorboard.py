@@ -14,15 +14,21 @@ import numpy as np
 from rltoolkit.monitoring._writers import opener
 
 
-class TensorBoard:
-    """Replaces the folder's earlier file. Wall time is training time, so pauses between launches leave no gap."""
+def files(workdir: pathlib.Path) -> list[pathlib.Path]:
+    """The event files that are named as ours are."""
+    return list(workdir.glob("tensorboard/events.out.tfevents.*.rltoolkit"))
 
-    def __init__(self, folder: pathlib.Path, seconds_so_far: float) -> None:
-        folder.mkdir(mode=0o755, exist_ok=True)
-        for earlier in folder.glob("events.out.tfevents.*.rltoolkit"):
-            earlier.unlink()
+
+def new_file(workdir: pathlib.Path) -> pathlib.Path:
+    return workdir / f"tensorboard/events.out.tfevents.{time.time():.6f}.rltoolkit"
+
+
+class TensorBoard:
+    """Wall time is training time, so pauses between launches leave no gap."""
+
+    def __init__(self, path: pathlib.Path, seconds_so_far: float) -> None:
+        path.parent.mkdir(mode=0o755, exist_ok=True)
         self._origin = time.time() - seconds_so_far
-        path = folder / f"events.out.tfevents.{time.time():.6f}.rltoolkit"
         self._file = open(path, "wb", opener=opener)  # noqa: SIM115 - closed by close()
         self._event(self._origin, 0, _field(3, b"brain.Event:2"))  # Event.file_version
 

@@ -7,6 +7,8 @@ from typing import Any
 
 from rltoolkit._errors import InputError
 
+_NOT_SETTINGS = ("spec", "state", "rows", "probe", "code", "launches")  # in config.json
+
 
 class WeightsAndBiases:
     """Each launch is a W&B run of its own, because W&B cannot take back the steps that a resume takes again."""
@@ -22,7 +24,7 @@ class WeightsAndBiases:
                 dir=workdir,
                 project=os.environ.get("WANDB_PROJECT", "rltoolkit"),
                 name=os.environ.get("WANDB_NAME", workdir.name),
-                config={key: value for key, value in record.items() if key not in ("spec", "state", "rows")},
+                config={key: value for key, value in record.items() if key not in _NOT_SETTINGS},
                 reinit="create_new",
                 settings=wandb.Settings(console="off", silent=True),
             )

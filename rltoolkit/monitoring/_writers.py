@@ -1,6 +1,7 @@
 """Where lines of metrics go."""
 
 import csv
+import io
 import json
 import os
 import pathlib
@@ -25,21 +26,34 @@ def opener(path: str, flags: int) -> int:
 
 
 class JsonLines:
-    """Appends one JSON object a line, unbuffered, after the whole lines in a file's first `keep_bytes`."""
+    """One JSON object a line. They are kept in memory, and written unbuffered while a file is open."""
 
-    def __init__(self, path: pathlib.Path, keep_bytes: int) -> None:
-        self._file = open(path, "ab", buffering=0, opener=opener)  # noqa: SIM115 - closed by close()
-        self._file.truncate(path.read_bytes().rfind(b"\n", 0, keep_bytes) + 1)
+    def __init__(self, kept: bytes) -> None:
+        self.contents, self._kept = bytearray(kept), len(kept)
+        self._file: io.FileIO | None = None
+
+    def open(self, path: pathlib.Path) -> None:
+        """A file that is there must start with the kept lines. Whatever follows them is cut off."""
+        there = self._kept if path.exists() else 0
+        self._file = io.FileIO(path, "ab", opener=opener)
+        self._file.truncate(there)
+        self._append(self.contents[there:])
 
     def write(self, line: Mapping[str, Any]) -> int:
-        """Returns the file's new size."""
-        data = json.dumps(line).encode() + b"\n"
-        while data:  # a full disk takes part of a line, and raises on the rest
-            data = data[self._file.write(data) :]
-        return self._file.tell()
+        """Returns the size of all the lines."""
+        data = bytearray(json.dumps(line).encode() + b"\n")
+        self._append(data)
+        self.contents += data
+        return len(self.contents)
 
     def close(self) -> None:
-        self._file.close()
+        if self._file:
+            self._file.close()
+        self._file = None
+
+    def _append(self, data: bytearray) -> None:
+        while self._file and data:  # a full disk takes part of a line, and raises on the rest
+            data = data[self._file.write(data) :]
 
 
 class Csv:

@@ -18,8 +18,8 @@ FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1"
 
 
 def test_a_later_format_is_refused(tmp_path):
-    (tmp_path / "config.json").write_text('{"format_version": 2}')
-    with pytest.raises(InputError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "config.json").write_text('{"format_version": 3}')
+    with pytest.raises(InputError, match=r"format version 3.*Upgrade"):
         rltoolkit.load_policy(tmp_path)
 
 

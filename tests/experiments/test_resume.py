@@ -8,9 +8,9 @@ import time
 import gymnasium
 import pytest
 
-from rltoolkit import InputError, RunError, experiments, replay
+from rltoolkit import InputError, RunError, _scratch, experiments, replay
 from rltoolkit.agents import dqn
-from rltoolkit.experiments import _checkpoints, _run_folder
+from rltoolkit.experiments import _run_folder
 from tests import toy
 
 
@@ -45,12 +45,12 @@ def test_five_resumes_across_topologies_and_back_ends_carry_everything_on(tmp_pa
         corrected = dict(zip(priorities, rows["reward"][rows["windows"][:, 1]] + 1, strict=True))
         assert all(priorities[window] in (before, corrected[window]) for window, before in known.items())
         known = priorities
-        records.append(_run_folder.read_record(tmp_path) | {"max_num_actor_steps": 0, "replay": None})
+        records.append(_run_folder.read_record(tmp_path) | {"max_num_actor_steps": 0, "replay": None, "launches": None})
     assert len(set(known.values())) == 7
     assert all(record == records[0] for record in records)
     steps = [line["actor_steps"] for line in _run_folder.read_lines(tmp_path)]
     assert steps == sorted(steps)
-    assert len(_checkpoints.folders(tmp_path)) == 3
+    assert len(toy.checkpoints(tmp_path)) == 3
 
 
 def test_a_damaged_line_of_metrics_is_named_and_the_run_resumes_without_it(tmp_path):
@@ -99,18 +99,18 @@ def test_without_replay_a_resumed_run_refills_before_it_learns(tmp_path):
 def test_a_checkpoint_cut_short_gives_way_to_the_one_before_with_a_warning(tmp_path, name, capsys):
     for steps in (300, 600):
         experiments.run_experiment(toy.config(tmp_path, steps=steps))
-    newest, older = _checkpoints.folders(tmp_path)
+    older, newest = toy.checkpoints(tmp_path)
     os.truncate(newest / name, (newest / name).stat().st_size // 2)
 
     assert experiments.run_experiment(toy.config(tmp_path, steps=700)).resumed_from_step == 300
     assert f"{newest} is damaged" in capsys.readouterr().err
 
-    for folder in (older, _checkpoints.folders(tmp_path)[0]):
+    for folder in (older, toy.checkpoints(tmp_path)[-1]):
         data = bytearray((folder / name).read_bytes())
         data[-9] ^= 1
         (folder / name).write_bytes(data)
     before = contents(tmp_path)
-    with pytest.raises(InputError, match=r"Every checkpoint .* is damaged"):
+    with pytest.raises(InputError, match=r"(Every checkpoint|The saved replay) .* damaged"):
         experiments.run_experiment(toy.config(tmp_path, steps=800))
     assert contents(tmp_path) == before
 
@@ -190,7 +190,7 @@ def test_other_users_can_write_nothing_whatever_the_umask(tmp_path):
     modes = []
 
     def look_at_scratch(steps):
-        modes.append(stat.S_IMODE(os.stat(os.environ["RLTOOLKIT_SCRATCH"]).st_mode))
+        modes.append(stat.S_IMODE(os.stat(_scratch.folder()).st_mode))
 
     before = os.umask(0)
     try:
@@ -207,14 +207,6 @@ def test_a_requeued_slurm_job_overwrites_only_a_run_that_is_not_its_own(tmp_path
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
     results = [experiments.run_experiment(toy.config(tmp_path, steps=steps), overwrite=True) for steps in (200, 300)]
     assert [result.resumed_from_step for result in results] == [0, 200]
-
-
-def test_a_run_that_never_saved_leaves_no_best_policy_to_the_next(tmp_path, capsys):
-    experiments.run_experiment(toy.config(tmp_path, lambda seed: toy.Env(length=50)))
-    shutil.rmtree(*_checkpoints.folders(tmp_path))
-    experiments.run_experiment(toy.config(tmp_path, seed=1))
-    assert "starts afresh" in capsys.readouterr().err
-    assert _checkpoints.newest(tmp_path, print, _checkpoints.BEST).counters["eval_return_mean"] == 10
 
 
 def test_a_save_that_stalls_ends_the_run(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ RETAKEN = {"actor_steps": 5_000_000_050, "seconds": 3.5, "episode_return": 6.0}
 
 def log(folder, names, lines, earlier=(), factories=()):
     notices = []
-    loggers = _loggers.Loggers(folder, {"seed": 3}, names, factories, lambda: earlier, notices.append)
+    loggers = _loggers.Loggers(folder, {"seed": 3}, names, factories, earlier, notices.append)
     for line in lines:
         loggers.write(line)
     loggers.close()
@@ -45,7 +45,6 @@ def test_the_checksum_is_masked_crc32c():
 
 def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
     pytest.importorskip("tensorboard")
-    log(tmp_path, ["tensorboard"], LINES)
     log(tmp_path, ["tensorboard"], [RETAKEN], earlier=LINES[:2])
     (path,) = (tmp_path / "tensorboard").iterdir()
     program = """
@@ -69,7 +68,7 @@ def test_no_other_user_may_write_the_files_whatever_the_umask(tmp_path):
         log(tmp_path, ["csv", "tensorboard"], LINES)
     finally:
         os.umask(before)
-    assert {path.name for path in tmp_path.iterdir()} < set(_loggers.OUTPUTS)
+    assert {path.name for path in tmp_path.iterdir()} == {"metrics.csv", "tensorboard"}
     assert [path.stat().st_mode & 0o022 for path in tmp_path.rglob("*")] == [0, 0, 0]
 
 
@@ -119,7 +118,7 @@ from rltoolkit.monitoring import _loggers
 for name in ("first", "second"):
     with _janitor.guard():
         (folder := pathlib.Path(name).absolute()).mkdir()
-        loggers = _loggers.Loggers(folder, {{"agent_name": "my agent"}}, ["wandb"], [], lambda: {LINES[:1]}, print)
+        loggers = _loggers.Loggers(folder, {{"agent_name": "my agent"}}, ["wandb"], [], {LINES[:1]}, print)
         loggers.write({LINES[1]})
         loggers.close()
 """,
