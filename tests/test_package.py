@@ -16,8 +16,8 @@ LAYERS += ["networks", "monitoring"]
 ROOMS = {
     "reverb": "replay/_reverb",
     "tensorflow": "replay/_reverb",
-    "launchpad": "launch/_courier",
-    "courier": "launch/_courier",
+    "launchpad": "launch/_launchpad",
+    "courier": "nowhere",  # it listens on TCP, with no authentication
     "ray": "launch/_ray",
 }
 

@@ -22,12 +22,13 @@ def command(argv: Sequence[str]) -> None:
     agent_name, rest = _train.split_agent(argv, _USAGE, own)
     request = _request.read(agent_name, rest, _USAGE, own)
     output, flags = request.chosen.get("output"), _train.make_flags(request.without("output").resuming())
-    from rltoolkit.experiments import _graph, _plan, _preflight, _run
+    from rltoolkit.experiments import _graph, _launchers, _plan, _preflight
     from rltoolkit.tools import _diagram, _output
 
     config, launch = _train.make_config(flags), flags._launch
     if launch.run_distributed:
-        launcher = _run.choose_launcher(launch.launcher, launch.ray_address, launch.lp_launch_type or "local_mp")
+        launch_type = launch.lp_launch_type or "local_mp"
+        launcher = _launchers.choose_launcher(launch.launcher, launch.ray_address, launch_type)
         # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
         plan = _preflight.make_plan(config, launcher, launch.num_actors or 2, on_cluster=True)
     else:

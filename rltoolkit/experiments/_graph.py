@@ -4,6 +4,7 @@ actor × N ──rows──▶ replay ──batches──▶ learner ──polic
     └─────────── turns and reports ───────────▶ coordinator
 """
 
+import dataclasses
 import os
 
 from rltoolkit.experiments._actor_node import ActorNode
@@ -32,6 +33,7 @@ def make_graph(config: ExperimentConfig, plan: Plan) -> Graph:
         )
 
     nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards)]
+    config = dataclasses.replace(config, logger_factories=())  # they may hold a token, which no other node needs
     nodes += [node(each.name, ReplayNode, plan, i, coordinator) for i, each in enumerate(shards)]
     nodes += [node(each.name, LearnerNode, config, plan, i, coordinator, shards) for i, each in enumerate(learners)]
     if plan.inference_node:

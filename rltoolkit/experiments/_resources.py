@@ -9,7 +9,7 @@ from rltoolkit._errors import InputError
 from rltoolkit.experiments._plan import LOCAL, Plan
 from rltoolkit.launch import _machine
 
-# Upper estimates for one node: Courier or Ray, Reverb's client or server, and XLA.
+# Upper estimates for one node: our sockets or Ray, Reverb's client or server, and XLA.
 NODE_THREADS, NODE_FILES = 50, 32
 _CLIENT_THREADS = 4  # of each further Reverb writer
 

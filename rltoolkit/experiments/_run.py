@@ -141,6 +141,3 @@ def _supervise(
     if ending.failure:
         raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
     return _session.result(plan)
-
-
-choose_launcher = _launchers.choose_launcher

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from rltoolkit.experiments import _files
 from rltoolkit.launch import _janitor, _signals
-from rltoolkit.launch._machine import usable_cores
+from rltoolkit.launch._machine import shared_gpu, usable_cores
 
 
 class Job(NamedTuple):
@@ -29,6 +29,7 @@ def run(jobs: Sequence[Job], at_once: int, on_exit: Callable[[int, int], None]) 
                 while waiting and len(running) < at_once and not interruption.number:
                     index = waiting.pop(0)
                     running[index] = _start(jobs[index], threads)
+                    _janitor.adopt(running[index].pid)
                 time.sleep(0.05)
                 for index in [index for index, process in running.items() if process.poll() is not None]:
                     on_exit(index, running.pop(index).returncode)
@@ -42,7 +43,7 @@ def run(jobs: Sequence[Job], at_once: int, on_exit: Callable[[int, int], None]) 
 
 def _start(job: Job, threads: int) -> subprocess.Popen:
     """In a session of its own, so that it hears of an interruption once, from us."""
-    environment = {"PJRT_NPROC": str(threads), "XLA_PYTHON_CLIENT_PREALLOCATE": "false", **os.environ}
+    environment = {"PJRT_NPROC": str(threads), **shared_gpu(), **os.environ}
     # `python -m` would search the current folder first, which may be someone else's run folder.
     program = f"import sys; sys.path[:] = {sys.path!r}; from rltoolkit.cli import main; main()"
     command = [sys.executable, "-c", program, *job.arguments]

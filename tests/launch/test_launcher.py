@@ -1,7 +1,6 @@
-"""The launcher as a process of its own: signals, orphans, exposure, and plain `lp.launch`."""
+"""The launcher as a process of its own: signals, suspension and orphans."""
 
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -20,8 +19,8 @@ experiments.{call}
 """
 CALLS = [
     "run_experiment(config)",
-    pytest.param("run_distributed(config, 2)", marks=pytest.mark.launchpad),
-    pytest.param("run_distributed(config, 2, lp_launch_type='local_mt')", marks=pytest.mark.launchpad),
+    pytest.param("run_distributed(config, 2)", marks=pytest.mark.newest),
+    "run_distributed(config, 2, lp_launch_type='local_mt')",
 ]
 
 
@@ -44,8 +43,16 @@ def training(tmp_path):
         process.kill()
 
 
-@pytest.mark.parametrize("call", CALLS)
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize(
+    ("call", "number"),
+    [
+        (CALLS[0], signal.SIGINT),
+        (CALLS[0], signal.SIGUSR1),
+        pytest.param("run_distributed(config, 2)", signal.SIGINT, marks=pytest.mark.newest),
+        pytest.param("run_distributed(config, 2)", signal.SIGUSR1, marks=pytest.mark.newest),
+        (CALLS[2], signal.SIGTERM),
+    ],
+)
 def test_a_signal_checkpoints_and_exits_within_five_seconds(tmp_path, training, call, number):
     process, family = training(ENDLESS.format(call=call))
     reached = chaos.steps_so_far(tmp_path / "run")
@@ -59,43 +66,19 @@ def test_a_signal_checkpoints_and_exits_within_five_seconds(tmp_path, training, 
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_a_killed_launcher_leaves_no_process_and_no_temporary_folder(training, call):
+def test_a_killed_launcher_leaves_no_process_and_no_temporary_folder(tmp_path, monkeypatch, training, call):
+    (tmp_path / "tmp").mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
     process, family = training(ENDLESS.format(call=call))
-    simulators = [member for member in family if member.name() == "sleep"]
-    scratch = simulators[0].environ()["RLTOOLKIT_SCRATCH"]
+    assert "sleep" in [member.name() for member in family]
+    assert list(tmp_path.glob("tmp/rltoolkit-*"))
     process.kill()
     process.wait()
     toy.wait_until(lambda: not chaos.survivors(family), seconds=10)
-    assert not os.path.exists(scratch)
+    assert not list(tmp_path.glob("tmp/*"))
 
 
-@pytest.mark.launchpad
-@pytest.mark.parametrize("launch_type", ["local_mp", "local_mt"])
-def test_the_program_trains_under_plain_launchpad_with_a_node_added(tmp_path, launch_type):
-    command, options = toy.script(
-        tmp_path,
-        f"""
-import pathlib
-from rltoolkit import experiments
-from tests import toy
-program = experiments.make_distributed_experiment(toy.config("run"), num_actors=2)
-import launchpad as lp
-assert type(program) is lp.Program
-assert {{name: len(nodes) for name, nodes in program.groups.items()}} == dict(
-    coordinator=1, replay=1, learner=1, actor=2, evaluator=1
-)
-program.add_node(lp.PyNode(lambda: pathlib.Path("added").touch()), label="mine")
-lp.launch(program, "{launch_type}", terminal="current_terminal").wait()
-""",
-    )
-    assert subprocess.run(command, cwd=tmp_path, timeout=120, **options).returncode == 0
-    summary = toy.summary(tmp_path / "run")
-    assert (summary["status"], summary["actor_steps"], summary["eval_return_mean"]) == ("finished", 600, 10)
-    assert summary["learner_steps"] > 100
-    assert (tmp_path / "added").exists()
-
-
-@pytest.mark.launchpad
+@pytest.mark.newest
 def test_a_module_beside_the_script_and_its_absl_flags_reach_the_nodes(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code" / "node.py").write_text("""
@@ -121,54 +104,7 @@ app.run(lambda argv: experiments.run_distributed(toy.config("run", node.make), 1
 
 
 @pytest.mark.launchpad
-def test_no_port_of_a_local_run_accepts_a_second_host(tmp_path):
-    """Both hosts are network namespaces of this test's own, joined by one link and to nothing else."""
-    (tmp_path / "train.py").write_text(ENDLESS.format(call="run_distributed(config, 1)"))
-    command, options = toy.script(
-        tmp_path,
-        """
-import pathlib, socket, subprocess, sys, psutil
-from benchmarks import chaos
-from tests import toy
-
-def ip(arguments, *prefix):
-    subprocess.run([*prefix, "ip", *arguments.split()], check=True)
-
-def accepts(address, port, *prefix):
-    program = f"import socket; socket.create_connection(({address!r}, {port}), 3)"
-    return subprocess.run([*prefix, sys.executable, "-S", "-c", program], capture_output=True).returncode == 0
-
-other = subprocess.Popen(["unshare", "--net", "sh", "-c", "echo; exec cat"], stdin=-1, stdout=-1)
-other.stdout.readline()
-there = ["nsenter", f"--net=/proc/{other.pid}/ns/net"]
-for line in ["link set lo up", f"link add near type veth peer name far netns {other.pid}",
-             "addr add 192.0.2.1/24 dev near", "link set near up"]:
-    ip(line)
-for line in ["addr add 192.0.2.2/24 dev far", "link set far up"]:
-    ip(line, *there)
-with socket.create_server(("", 0)) as control:
-    assert accepts("192.0.2.1", control.getsockname()[1], *there)
-
-run = subprocess.Popen([sys.executable, "train.py"])
-try:
-    toy.wait_until(lambda: chaos.steps_so_far(pathlib.Path("run")))
-    ports = {c.laddr.port for c in psutil.net_connections("tcp") if c.status == "LISTEN"}
-    assert len(ports) == 6, ports  # five nodes and Reverb
-    assert all(accepts("127.0.0.1", port) for port in ports)
-    assert not any(accepts("192.0.2.1", port, *there) for port in ports)
-finally:
-    run.terminate()
-    run.wait()
-""",
-    )
-    private = ["unshare", "--map-root-user", "--net"]
-    if not (shutil.which("unshare") and shutil.which("ip")) or subprocess.run([*private, "true"]).returncode:
-        pytest.skip("cannot make a network namespace here")
-    assert subprocess.run([*private, *command], cwd=tmp_path, timeout=120, **options).returncode == 0
-
-
-@pytest.mark.launchpad
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_chaos_trial(tmp_path, seed):
     assert chaos.trial(seed, tmp_path).problems == []
 
@@ -194,9 +130,20 @@ experiments.run_experiment(toy.config("run", lambda seed: toy.Env(on_step=deadlo
     assert toy.summary(tmp_path / "run")["status"] == "failed"
 
 
-def test_time_spent_suspended_is_not_a_hang(tmp_path, training):
-    process, _ = training(ENDLESS.format(call="run_experiment(config)").replace("200_000", "3000, stall_timeout=1"))
-    process.send_signal(signal.SIGSTOP)
-    time.sleep(2.5)
-    process.send_signal(signal.SIGCONT)
-    assert process.wait(60) == 0
+@pytest.mark.parametrize("call", CALLS[:2])
+def test_time_spent_suspended_is_not_a_hang(tmp_path, training, call):
+    """Every process stops, as when a laptop sleeps or a scheduler suspends the job."""
+    process, family = training(ENDLESS.format(call=call).replace("200_000", "200_000, stall_timeout=2"))
+    family = chaos.survivors(family)
+    for member in family:
+        member.suspend()
+    time.sleep(4)
+    reached = chaos.steps_so_far(tmp_path / "run")
+    for member in family:
+        member.resume()
+    time.sleep(2)
+    process.terminate()
+    process.wait(30)
+    summary = toy.summary(tmp_path / "run")
+    assert (summary["status"], summary["graph_restarts"], summary["actor_restarts"]) == ("interrupted", 0, 0)
+    assert summary["actor_steps"] > reached

@@ -1,6 +1,10 @@
-"""Real graphs under Launchpad, with faults that the envs and nodes bring about themselves."""
+"""Real graphs, with faults that the envs and nodes bring about themselves.
+
+Launchpad starts the nodes where it is installed. Elsewhere they are plain processes.
+"""
 
 import ctypes
+import importlib.util
 import os
 import signal
 import time
@@ -15,7 +19,8 @@ from rltoolkit.experiments import _actor_node, _graph, _learner_node
 from tests import toy
 from tests.launch import faults
 
-pytestmark = pytest.mark.launchpad
+pytestmark = pytest.mark.newest
+DEFAULTS = ("launchpad", "reverb") if importlib.util.find_spec("launchpad") else ("processes", "embedded")
 LAUNCH_TYPES = ["local_mp", "local_mt"]
 
 
@@ -37,13 +42,15 @@ def test_the_step_limit_ends_a_run_whose_actors_wait_on_replay(tmp_path, launch_
     config = toy.config(tmp_path, steps=3000, agent=toy.Tally(samples_per_insert=8.0, max_replay_size=500))
     result = experiments.run_distributed(config, 3, lp_launch_type=launch_type)
     assert (result.status, result.actor_steps, result.learner_steps) == ("finished", 3000, 8 * (3000 - 16) // 32 * 4)
-    assert (result.launcher, result.replay, result.eval_return_mean) == ("launchpad", "reverb", 10)
+    assert (result.launcher, result.replay, result.eval_return_mean) == (*DEFAULTS, 10)
     assert toy.saved(tmp_path).counters["players"][0]["learner_steps"] == result.learner_steps
     assert np.unique(toy.saved_replay(tmp_path)["extras/rank"]).tolist() != [0]
     assert capfd.readouterr().err == ""
 
 
-@pytest.mark.parametrize(("max_lag", "replay"), [(0, "reverb"), (2, "embedded")])
+@pytest.mark.parametrize(
+    ("max_lag", "replay"), [pytest.param(0, "reverb", marks=pytest.mark.launchpad), (2, "embedded")]
+)
 def test_a_queue_bounds_the_lag(tmp_path, max_lag, replay):
     config = toy.config(tmp_path, steps=4000, agent=toy.Tally(max_lag=max_lag), num_envs=4, replay=replay)
     result = experiments.run_distributed(config, 2)

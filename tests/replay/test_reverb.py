@@ -59,7 +59,7 @@ def outlive_a_server(width):
         replay.clear,
     ):
         started = time.monotonic()
-        with pytest.raises(RunError, match=r"replay \(Reverb at 127.0.0.1:\d+\) did not answer") as error:
+        with pytest.raises(RunError, match=r"replay \(Reverb at /.*\) did not answer") as error:
             call()
         print(re.search(r"the call (\w+)", str(error.value))[1], time.monotonic() - started)
     replay.close()
