@@ -1,0 +1,69 @@
+"""What a GPU needs of us, as far as a CPU can show it. `benchmarks/gpu.py` checks the rest where there is a GPU."""
+
+import json
+import pathlib
+import subprocess
+import sys
+
+import pytest
+
+from tests import toy
+
+pytestmark = pytest.mark.newest
+ROOT = pathlib.Path(__file__).parents[1]
+
+
+def test_the_launcher_starts_no_back_end_and_an_actor_is_on_the_cpu_before_the_users_code_loads(tmp_path):
+    """On a GPU, each process that starts a back end holds some of its memory."""
+    (tmp_path / "arena.py").write_text("""
+import os, pathlib
+from tests import toy
+PLATFORMS_AT_IMPORT = os.environ.get("JAX_PLATFORMS")
+def make(seed):
+    return toy.Env(on_step=lambda steps: pathlib.Path(f"stepped_on_{PLATFORMS_AT_IMPORT}").touch())
+""")
+    command, options = toy.script(
+        tmp_path,
+        """
+import os
+os.environ.pop("JAX_PLATFORMS", None)
+import jax
+from rltoolkit import experiments
+from rltoolkit.agents import dqn
+from tests import toy
+import arena
+agent = dqn.DQN(hidden_sizes=(600, 600), min_replay_size=32, batch_size=8, num_sgd_steps_per_step=1)
+experiments.run_distributed(toy.config("run", arena.make, 100, agent), 1)
+jax.config.update("jax_num_cpu_devices", 3)  # which raises once a back end has started
+assert jax.device_count("cpu") == 3
+""",
+    )
+    assert subprocess.run(command, cwd=tmp_path, **options).returncode == 0
+    assert (tmp_path / "stepped_on_cpu").exists()
+
+
+def test_a_cache_entry_that_a_killed_run_left_half_written_is_compiled_again(tmp_path):
+    command, options = toy.script(
+        tmp_path,
+        """
+from rltoolkit import experiments
+from rltoolkit.agents import dqn
+from tests import toy
+agent = dqn.DQN(hidden_sizes=(8,), min_replay_size=32, batch_size=8, num_sgd_steps_per_step=1)
+experiments.run_experiment(toy.config("run", steps=40, agent=agent, eval_episodes=0), overwrite=True)
+""",
+    )
+    options["env"]["XDG_CACHE_HOME"] = str(tmp_path / "cache")
+    subprocess.run(command, cwd=tmp_path, check=True, **options)
+    entry = max(tmp_path.glob("cache/rltoolkit/jax-*/*-cache"), key=lambda path: path.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:100])
+    entry.with_name(entry.name.replace("-cache", "-atime")).unlink()
+    subprocess.run(command, cwd=tmp_path, check=True, **options)
+    assert entry.stat().st_size > 100
+
+
+def test_the_benchmark_compares_an_update_between_devices(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", "agrees td3", f"--output={tmp_path / 'results.json'}"]
+    assert subprocess.run(command, cwd=ROOT).returncode == 0
+    (result,) = json.loads((tmp_path / "results.json").read_text())["results"]
+    assert (result["case"], result["passed"]) == ("td3", True)
