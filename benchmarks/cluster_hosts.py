@@ -14,6 +14,7 @@ from rltoolkit.launch._ray_daemon import new_token
 HEAD_HOST = "192.0.2.1"
 CENTRAL_CPUS = 1  # what the nodes other than actors ask for: one for the learner
 RESULTS = pathlib.Path(__file__).parent / "results" / "cluster.json"
+_CHECKOUT = pathlib.Path(__file__).parents[1]  # which every host runs, whichever rltoolkit is installed
 _MARK = "RLTOOLKIT_ISOLATED"
 # In a namespace of process ids too, so that nothing outlives the command.
 _UNSHARE = ["unshare", *["--map-root-user"] * (os.getuid() != 0), "--net", "--uts", "--pid", "--mount-proc"]
@@ -82,7 +83,7 @@ class Host:
         assert self.holder.stdout.readline()
         spaces = f"/proc/{self.holder.pid}/ns"
         self.prefix = ["nsenter", f"--net={spaces}/net", f"--uts={spaces}/uts", f"--mount={spaces}/mnt"]
-        self.prefix += [f"--pid={spaces}/pid_for_children", "env", "--unset=PYTHONPATH", "TMPDIR=/var/tmp"]
+        self.prefix += [f"--pid={spaces}/pid_for_children", "env", f"PYTHONPATH={_CHECKOUT}", "TMPDIR=/var/tmp"]
         ip(f"link add {self._link} type veth peer name eth0 netns {self.holder.pid}")
         ip(f"link set {self._link} master bridge0 up")
         for line in ("link set lo up", f"addr add {self.address}/24 dev eth0", "link set eth0 up"):

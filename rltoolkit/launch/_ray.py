@@ -32,7 +32,8 @@ _VARIABLES = {
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # faulthandler reports crashes
     "RAY_kill_child_processes_on_worker_exit": "0",  # that would end a keeper's janitor
 }
-_FORWARDED = ("JAX_", "XLA_")  # the launcher's variables that its nodes get too
+# The launcher's variables that every node gets. None holds a secret. An env may use W&B too, and must stay offline.
+_FORWARDED = ("JAX_", "XLA_", "WANDB_MODE")
 
 
 def check_room(graph: Graph) -> None:
@@ -63,7 +64,8 @@ class RayLauncher:
         self._graph, self._logs, self._on_cluster = graph, logs, on_cluster
         self._specs = {spec.name: spec for spec in graph.nodes}
         self._prefix, self._head = f"rltoolkit-{uuid.uuid4().hex[:8]}-", Head()
-        self._code = _shipping.pack(notify) if on_cluster else None
+        travellers = [spec for spec in graph.nodes if not spec.needs.beside_launcher]
+        self._code = _shipping.pack(travellers, notify) if on_cluster else None
         forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         self._runtime = {"env_vars": {**forwarded, **_processes.early_variables(), **_VARIABLES}}
         self._starts: dict[str, _Start] = {}
@@ -143,6 +145,8 @@ class RayLauncher:
         if self._is_stranded(start):
             return lost
         error, where = start.life.exception(), f" on {self._head.address(start.host)}" if self._on_cluster else ""
+        if self._on_cluster and start.host is None:  # it failed before it could give its version
+            return f"{name} could not start. Every host needs rltoolkit {rltoolkit.__version__}. Ray says:\n{error}"
         if isinstance(error, ray.exceptions.RayTaskError | RunError) or not start.running:
             return f"{name} could not start{where}:\n{error}"
         if isinstance(error, ray.exceptions.OutOfMemoryError):
@@ -167,10 +171,10 @@ class RayLauncher:
             # An http_proxy would otherwise capture calls to Reverb.
             peers = ",".join(["localhost", *[host.address for host in self._head.hosts.values()]])
             variables = {_grpc.ADDRESS: self._head.address(place.host), "no_grpc_proxy": peers}
-            if start.spec.needs.beside_launcher:  # the user's loggers read variables such as WANDB_MODE
-                variables = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")} | variables
+            # The user's loggers read variables, and some are secrets, so those go only to the launcher's own host.
+            launchers = dict(os.environ) if start.spec.needs.beside_launcher else None
             mark = None if is_leader else start.mark
-            orders = Orders(name, mark, self._prefix, folder, os.getcwd(), variables, self._graph.limits)
+            orders = Orders(name, mark, self._prefix, folder, os.getcwd(), launchers, variables, self._graph.limits)
             life = start.actor.run.remote(orders, parcel)
             start.running = True
             _get(life)

@@ -37,6 +37,7 @@ class Orders(NamedTuple):
     prefix: str  # of the names of this run's actors
     folder: str  # its keeper's
     cwd: str
+    launchers_variables: Mapping[str, str] | None  # to take the place of those that `ray start` had
     variables: Mapping[str, str]
     limits: Limits
 
@@ -84,6 +85,8 @@ class NodeActor:
     @ray.method(concurrency_group=SUPERVISION)
     def run(self, orders: Orders, parcel: bytes) -> None:
         folder = pathlib.Path(orders.folder)
+        if orders.launchers_variables is not None:
+            _replace_variables(orders.launchers_variables)
         os.environ.update(orders.variables)
         os.chdir(orders.cwd if os.access(orders.cwd, os.X_OK) else folder)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, _signals.STOPS)  # simulators inherit the mask
@@ -157,6 +160,17 @@ class Keeper:
 
     def kill(self, marks: list[str]) -> None:
         _processes.kill([self._processes.pop(mark) for mark in marks if mark in self._processes])
+
+
+def _replace_variables(variables: Mapping[str, str]) -> None:
+    """All but Ray's and ours. A WANDB_API_KEY left from `ray start` would send the run to somebody else's account."""
+    for name in {*os.environ, *variables}:
+        if name.startswith(("RAY_", "RLTOOLKIT_")):
+            continue
+        if name in variables:
+            os.environ[name] = variables[name]
+        else:
+            del os.environ[name]
 
 
 def _survive_scheduler() -> None:

@@ -77,7 +77,12 @@ def _join(address: str) -> None:
     # These are cached: the user's program may have imported Ray before, and an earlier run had another token.
     _ray_daemon.patch(ray._private.ray_constants, ENABLE_RAY_CLUSTER=False)
     native.Config.initialize("")
-    native.AuthenticationTokenLoader.instance().reset_cache()
+    tokens = native.AuthenticationTokenLoader.instance()
+    tokens.reset_cache()
+    if native.get_authentication_mode() == native.AuthenticationMode.TOKEN and not tokens.has_token(
+        ignore_auth_mode=True
+    ):
+        raise ray.exceptions.AuthenticationError("no token")  # GcsClient would end this process without a word
     # A late call from a thread would start a new Ray, and Ray's reports of deaths would repeat ours.
     _ray_daemon.patch(ray._private.auto_init_hook, enable_auto_connect=False)
     _ray_daemon.patch(ray._private.worker, listen_error_messages=lambda *arguments: None)
@@ -100,7 +105,8 @@ def _explain(error: Exception, address: str | None) -> Exception:
     if isinstance(error, ray.exceptions.AuthenticationError):
         return InputError(
             f"The Ray cluster at {address} needs its token, and this process has none or another. "
-            "Put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token."
+            "Put the cluster's token in RAY_AUTH_TOKEN or in ~/.ray/auth_token. If the cluster has none, anyone who "
+            "reaches it can run code on it: start it again with RAY_AUTH_MODE=token."
         )
     return InputError(
         f"Cannot join the Ray cluster at {address}: {text}\n"

@@ -1,30 +1,39 @@
-"""Packs the user's own modules for hosts that do not share the launcher's files."""
+"""Packs the user's code that a run imports, with its packages' data, for hosts that lack the launcher's files."""
 
-import contextlib
+import collections
 import io
 import os
 import pathlib
-import site
-import sys
-import sysconfig
+import re
 import zipfile
 from collections.abc import Callable, Iterator
 
+from rltoolkit.launch import _imports
+
 MAX_BYTES = 100_000_000  # of one package
+_CODE = (".py", ".pyc", ".ipynb")  # which is no data: a module travels only if it is imported
+_CREDENTIAL_NAME = re.compile(
+    r".*\.(env|key|pem|p12|pfx|jks|keytab)"
+    r"|(.*[-_.])?(secret|credential|password|token|api.?key)s?([-_][^.]*)?(\.(txt|json|ya?ml|toml|ini|cfg))?",
+    re.IGNORECASE,
+)
+Files = dict[pathlib.Path, pathlib.Path]  # by their names in the archive
 
 
-def pack(notify: Callable[[str], None]) -> bytes:
-    """A zip of each imported package that is not installed, with its data, and of the modules beside the script."""
+def pack(travellers: object, notify: Callable[[str], None]) -> bytes:
+    """A zip of what other hosts need to unpickle `travellers`, and to run the code in them."""
+    packages: dict[str, list[_imports.Module]] = collections.defaultdict(list)
+    for module in _imports.own_modules(travellers):
+        packages[module.name.partition(".")[0]].append(module)
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
-        for name, path in _own_code().items():
-            files = list(_files(path))
-            if sum(file.stat().st_size for file in files) > MAX_BYTES:
-                notify(f"{path} is over {MAX_BYTES // 10**6} MB, so it is not sent to other hosts. Install it on each.")
+        for package, modules in packages.items():
+            files = _data(modules, notify) | {module.import_path: module.file for module in modules}
+            if sum(file.stat().st_size for file in files.values()) > MAX_BYTES:
+                notify(f"{package} is over {MAX_BYTES // 10**6} MB, so it is not sent. Install it on each host.")
                 continue
-            for file in files:
-                with contextlib.suppress(OSError):
-                    zipped.write(file, name / file.relative_to(path))
+            for name, file in files.items():
+                zipped.write(file, name)
     return archive.getvalue()
 
 
@@ -34,37 +43,40 @@ def unpack(archive: bytes, folder: pathlib.Path) -> None:
             os.chmod(zipped.extract(member, folder), member.external_attr >> 16 & 0o755)  # simulators stay runnable
 
 
-def _own_code() -> dict[pathlib.Path, pathlib.Path]:
-    """Top-level files and folders, by the name under which they are imported."""
-    libraries = [
-        *map(sysconfig.get_path, ("stdlib", "platstdlib")),
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-    ]
-    installed = tuple(os.path.join(os.path.realpath(folder), "") for folder in libraries)
-    found = {}
-    for name, module in list(sys.modules.items()):
-        attributes = getattr(module, "__dict__", {})
-        if "." in name or name == "rltoolkit":
+def _data(modules: list[_imports.Module], notify: Callable[[str], None]) -> Files:
+    """The files in and below the folders of one package's modules. A module outside any package has none."""
+    beside = {module.import_path.parent: module.file for module in modules if module.import_path.parent.name}
+    outermost = {name: code for name, code in beside.items() if not beside.keys() & name.parents}
+    files = {}
+    for name, code in outermost.items():
+        for file in _walk(code.parent):
+            if _is_credential(file, code):
+                notify(f"{file} looks like a credential, so it is not sent to other hosts.")
+            else:
+                files[name / file.relative_to(code.parent)] = file
+    return files
+
+
+def _walk(folder: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Leaves out code, and what is unreadable, hidden, a virtual environment or a run folder."""
+    for child in sorted(folder.iterdir()):
+        # A link counts as hidden if it leads into a hidden folder, such as ~/.ssh.
+        route = [child.name, *os.path.relpath(os.path.realpath(child), folder.resolve()).split(os.sep)]
+        if not os.access(child, os.R_OK) or any(part.startswith(".") and part != ".." for part in route):
             continue
-        for place in list(attributes.get("__path__") or filter(None, [attributes.get("__file__")])):
-            path = pathlib.Path(place).absolute()
-            if not path.exists() or os.path.realpath(path).startswith(installed):
-                continue
-            if path.is_dir():
-                found[pathlib.Path(name)] = path
-            else:  # with its neighbours, which it may import only later
-                found |= {pathlib.Path(file.name): file for file in path.parent.glob("*.py")} | found
-                found[pathlib.Path(path.name)] = path
-    return found
+        if child.is_file() and child.suffix not in _CODE:
+            yield child
+        elif child.is_dir() and child.name != "__pycache__":
+            loops = any(child.samefile(above) for above in (*child.parents, *folder.resolve().parents))
+            if not (loops or any(os.path.exists(child / mark) for mark in ("pyvenv.cfg", ".lock"))):
+                yield from _walk(child)
 
 
-def _files(path: pathlib.Path) -> Iterator[pathlib.Path]:
-    """Leaves out what is hidden, compiled, a virtual environment or a run folder."""
-    if path.is_file():
-        yield path
-    elif path.is_dir() and not any((path / mark).exists() for mark in ("pyvenv.cfg", ".lock")):
-        for child in sorted(path.iterdir()) if os.access(path, os.R_OK) else []:
-            loops = child.is_symlink() and path.resolve().is_relative_to(child.resolve())
-            if not (child.name.startswith(".") or child.name == "__pycache__" or loops):
-                yield from _files(child)
+def _is_credential(file: pathlib.Path, code: pathlib.Path) -> bool:
+    """By its name, by a private key in it, or because only its owner may read it, unlike the code above it."""
+    if any(_CREDENTIAL_NAME.fullmatch(name) for name in file.relative_to(code.parent).parts):
+        return True
+    if code.stat().st_mode & 0o044 and not file.stat().st_mode & 0o044:
+        return True
+    with open(file, "rb") as content:
+        return b"PRIVATE KEY-----" in content.read(10_000)

@@ -1,15 +1,12 @@
 """What the Ray launcher works out, and refuses, before any Ray starts."""
 
-import importlib
-import importlib.util
-import os
 import socket
 import sys
 
 import pytest
 
 from rltoolkit import InputError, experiments
-from rltoolkit.launch import _placement, _shipping
+from rltoolkit.launch import _placement
 from rltoolkit.launch._graph import Needs, NodeSpec
 from tests import toy
 
@@ -45,7 +42,7 @@ def test_a_graph_that_does_not_fit_is_refused_with_what_is_missing(needs, missin
     ("keywords", "message"),
     [
         ({"launcher": "rey"}, "Did you mean 'ray'"),
-        ({"launcher": "launchpad", "ray_address": "auto"}, "Launchpad cannot join a Ray cluster"),
+        ({"launcher": "launchpad", "ray_address": "auto"}, "launchpad cannot join a Ray cluster"),
         ({"launcher": "ray", "lp_launch_type": "local_mt"}, "cannot be local_mt"),
         ({"ray_address": "ray://127.0.0.1:10001"}, "must be HOST:PORT"),
         ({"ray_address": "127.0.0.1"}, "must be HOST:PORT"),
@@ -63,32 +60,14 @@ def test_an_address_where_nothing_listens_is_refused_at_once(tmp_path):
         experiments.run_distributed(toy.config(tmp_path), ray_address=f"127.0.0.1:{unused.getsockname()[1]}")
 
 
-def test_without_ray_the_error_names_the_extra(tmp_path, monkeypatch):
+@pytest.mark.newest
+@pytest.mark.parametrize("keywords", [{"launcher": "ray"}, {"ray_address": "auto"}])
+def test_without_ray_the_error_names_the_extra_before_any_env_is_made(tmp_path, monkeypatch, keywords):
     monkeypatch.setitem(sys.modules, "ray", None)
+    config = toy.config(tmp_path / "run", lambda seed: pytest.fail("an env was made"))
     with pytest.raises(InputError, match=r"Ray is not installed.*\[ray\]"):
-        experiments.run_distributed(toy.config(tmp_path), launcher="ray")
-
-
-def test_only_the_users_own_code_is_shipped(tmp_path, monkeypatch):
-    sent = ["my_script.py", "my_neighbour.py", "my_world/__init__.py", "my_world/maps/one.xml", "my_world/simulator"]
-    kept = ["notes.txt", "my_world/.secret", "my_world/run/.lock", "my_world/run/log", "my_giant/__init__.py"]
-    for name in sent + kept:
-        (tmp_path / "here" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "here" / name).touch(0o755 if name.endswith("simulator") else 0o644)
-    (tmp_path / "here/my_world/loop").symlink_to(tmp_path / "here/my_world")
-    with open(tmp_path / "here/my_giant/data", "wb") as data:
-        data.truncate(_shipping.MAX_BYTES + 1)
-    monkeypatch.syspath_prepend(tmp_path / "here")
-    for name in ("my_script", "my_world", "my_giant"):
-        monkeypatch.setitem(sys.modules, name, importlib.util.module_from_spec(importlib.util.find_spec(name)))
-
-    notices = []
-    _shipping.unpack(_shipping.pack(notices.append), tmp_path / "there")
-    arrived = {str(path.relative_to(tmp_path / "there")) for path in tmp_path.glob("there/**/*") if path.is_file()}
-    assert {name for name in arrived if name.startswith(("my_", "notes"))} == set(sent)
-    assert not {name.partition("/")[0] for name in arrived} & {"rltoolkit", "numpy", "json", "os.py"}
-    assert os.access(tmp_path / "there/my_world/simulator", os.X_OK)
-    assert any("my_giant is over 100 MB" in notice for notice in notices)
+        experiments.run_distributed(config, **keywords)
+    assert not (tmp_path / "run").exists()
 
 
 @pytest.mark.launchpad

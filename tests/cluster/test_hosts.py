@@ -1,6 +1,6 @@
 """A Ray cluster of hosts that share no temporary folder, no processes and none of the user's files."""
 
-import importlib.util
+import json
 import os
 import re
 import subprocess
@@ -18,15 +18,32 @@ from tests import toy
 def make(seed):
     import late
     print("an env on", os.uname().nodename, "sees the run folder:", os.path.exists({run!r}))
+    print("WANDB_MODE", os.environ.get("WANDB_MODE"), "WANDB_API_KEY", os.environ.get("WANDB_API_KEY"))
     pay = float(importlib.resources.files("world").joinpath("pay.txt").read_text())
     return toy.Simulator(length=late.LENGTH, pause=0.002, reward=lambda steps: pay)
 """
 TRAIN = """
 import sys
+sys.path.append(sys.path.pop(0))  # or secrets.py would hide Python's own
+import functools, json, os
 import world
 from rltoolkit import cli, experiments
 from tests import toy
-config = toy.config("run", world.make, 10**6, toy.Tally(max_lag=2), stall_timeout=30, eval_episodes=0)
+
+class Token:
+    def __reduce__(self):
+        return print, ("this process has the logger's token",)
+
+class Logger:
+    def __init__(self, token, run):
+        (run / "seen.json").write_text(json.dumps({k: v for k, v in os.environ.items() if k.startswith("WANDB_")}))
+    def write(self, line):
+        pass
+    def close(self):
+        pass
+
+config = toy.config("run", world.make, 10**6, toy.Tally(max_lag=2), stall_timeout=30, eval_episodes=0,
+                    logger_factories=[functools.partial(Logger, Token())])
 with cli._exit.exit_codes():
     experiments.run_distributed(config, int(sys.argv[2]), ray_address=sys.argv[1])
 """
@@ -38,23 +55,29 @@ def hosts_of(run, name):
 
 
 @isolated_test
-def test_a_run_spans_hosts_and_outlives_one(tmp_path):
+def test_a_run_spans_hosts_keeps_its_secrets_and_outlives_a_host(tmp_path):
     run = tmp_path / "run"
     (tmp_path / "world").mkdir()
     (tmp_path / "world" / "__init__.py").write_text(WORLD.format(run=str(run)))
     (tmp_path / "world" / "pay.txt").write_text("3")
     (tmp_path / "late.py").write_text("LENGTH = 7")
+    for name in ("secrets.py", "world/deploy.py", "world/.env", "world/server.key"):
+        (tmp_path / name).write_text("PASSWORD = 1")
+    os.environ["WANDB_ENTITY"] = "whoever started Ray"
     cluster = cluster_hosts.Cluster(head_cpus=cluster_hosts.CENTRAL_CPUS, hidden=str(tmp_path), patience=10)
     lost, kept = cluster.add_hosts(1, 1)
+    del os.environ["WANDB_ENTITY"]
     command, options = toy.script(tmp_path, TRAIN)
+    options["env"] |= {"WANDB_MODE": "offline", "WANDB_API_KEY": "the launcher's"}
 
     def refusal(actors, **variables):
-        env = options["env"] | variables
+        env = {name: value for name, value in (options["env"] | variables).items() if value is not None}
         done = subprocess.run([*command, cluster.address, actors], env=env, capture_output=True, text=True)
         assert (done.returncode, run.exists()) == (2, False), done.stderr
         return done.stderr
 
     assert "needs its token" in refusal("2", RAY_AUTH_TOKEN="not the token")
+    assert "needs its token" in refusal("2", RAY_AUTH_TOKEN=None, HOME=str(tmp_path))
     assert re.search(r"no host has 1 CPU left for actor_\d", refusal("9"))
 
     with open("output", "w") as output:
@@ -75,16 +98,23 @@ def test_a_run_spans_hosts_and_outlives_one(tmp_path):
     for name in ("learner", "replay"):  # a queue reserves nothing, and Ray would put such a node anywhere
         assert (run / "logs" / f"{name}.log").read_text().splitlines()[0].endswith(f" on {os.uname().nodename}")
 
-    if importlib.util.find_spec("reverb"):  # a second network reaches the head, and must not reach Reverb
-        port = int(re.search(r"server on port (\d+)", (run / "logs" / "replay.log").read_text())[1])
-        cluster_hosts.ip(f"link add campus type veth peer name eth1 netns {kept.holder.pid}")
-        for line in ("addr add 198.51.100.1/24 dev campus", "link set campus up"):
-            cluster_hosts.ip(line)
-        for line in ("addr add 198.51.100.2/24 dev eth1", "link set eth1 up"):
-            cluster_hosts.ip(line, kept.prefix)
-        assert kept.reaches("198.51.100.1", int(cluster.address.rpartition(":")[2]))
-        assert kept.reaches(cluster_hosts.HEAD_HOST, port)
-        assert not kept.reaches("198.51.100.1", port)
+    files = subprocess.run([*kept.prefix, "find", "/var/tmp", "-type", "f"], capture_output=True, text=True).stdout
+    replay_node = psutil.Process(chaos.node_pid(run, "replay"))
+    seen = {
+        "shipped": set(re.findall(r"/code/(?!tests/|benchmarks/|.*__pycache__)(.+)", files)),
+        "the logger's variables": json.loads((run / "seen.json").read_text()),
+        "an env's variables": re.findall("WANDB_.*", (run / "logs" / f"{other}.log").read_text()),
+        "have the token": [log.stem for log in run.glob("logs/*.log") if "logger's token" in log.read_text()],
+        "replay's ports": sum(each.status == "LISTEN" for each in replay_node.net_connections("tcp")),
+    }
+    expected = {
+        "shipped": {"world/__init__.py", "world/pay.txt", "late.py"},
+        "the logger's variables": {"WANDB_MODE": "offline", "WANDB_API_KEY": "the launcher's"},
+        "an env's variables": ["WANDB_MODE offline WANDB_API_KEY None"],
+        "have the token": ["coordinator"],
+        "replay's ports": 1,  # Ray's own, which asks for the cluster's token
+    }
+    assert seen == expected, seen
 
     lost.cut_off()
     toy.wait_until(lambda: said(f"{victim} was lost with its host, {lost.address}"))
