@@ -130,7 +130,7 @@ class Host:
                 self.since = _clock.now()
                 self._status = self._step(self.node)
                 if isinstance(self._status, Waiting):
-                    longest = max(self._status.pause, min(0.2, waited / 20) * back_off)
+                    longest = max(self._status.pause, min(0.2, waited / 20) if back_off else 0)
                     pause = min(pause * 1.5 + 0.001, longest)
                     time.sleep(pause)
                     waited += pause

@@ -57,10 +57,13 @@ class Daemon:
         self._folder = _scratch.folder() / "ray"
         self._folder.mkdir(mode=0o700)
         self._log = self._folder / "start.log"
-        flags = [*_FLAGS, *([f"--address={head}"] if head else _HEAD_FLAGS), *[f"--num-cpus={cpus}"] * bool(cpus)]
+        flags = [*_FLAGS, *([f"--address={head}"] if head else _HEAD_FLAGS)]
+        if cpus:
+            flags.append(f"--num-cpus={cpus}")
         path = [os.path.abspath(entry) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
         package_folder = str(pathlib.Path(__file__).parents[2])
-        path += [package_folder] * (package_folder not in site.getsitepackages())  # a checkout, perhaps not installed
+        if package_folder not in site.getsitepackages():  # a checkout, perhaps not installed
+            path.append(package_folder)
         own = {"PYTHONPATH": os.pathsep.join(path), SCRATCH: str(_scratch.folder())}
         with open(open_log(self._log), "ab") as log:
             self._process = subprocess.Popen(

@@ -1,5 +1,6 @@
 """What the launcher knows of Ray's head: which hosts it lists, and whether it still answers."""
 
+import concurrent.futures
 import socket
 import time
 from typing import NamedTuple
@@ -7,6 +8,7 @@ from typing import NamedTuple
 import ray
 
 from rltoolkit import _background
+from rltoolkit._errors import RunError
 
 _PATIENCE = 30  # seconds. After 60, Ray ends this process without a word.
 
@@ -27,7 +29,10 @@ class Head:
         self._address: str = context.gcs_address
         self._asked_at, self._unanswered = time.monotonic(), 0
         self._question = _background.start("hosts", self._read_hosts)
-        self._question.result()
+        try:
+            self._question.result(_PATIENCE)
+        except concurrent.futures.TimeoutError:
+            raise RunError(f"Ray's head at {self._address} has not answered for {_PATIENCE} s.") from None
 
     def address(self, host: str | None) -> str:
         return self.hosts[host].address if host in self.hosts else "a host"

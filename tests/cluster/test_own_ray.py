@@ -1,16 +1,24 @@
 """Several runs on a Ray that the user's program has joined by itself."""
 
+import concurrent.futures
 import contextlib
+import importlib.util
 import os
+import re
+import socket
 
+import psutil
 import pytest
 
+from benchmarks import chaos, cluster_hosts
 from rltoolkit import RunError, experiments
 from rltoolkit.experiments import _graph
 from rltoolkit.launch import _janitor, _ray_daemon
 from tests import toy
 from tests.cluster.isolation import isolated_test
 from tests.launch import faults
+
+REPLAY = "reverb" if importlib.util.find_spec("reverb") else "embedded"
 
 
 @contextlib.contextmanager
@@ -25,14 +33,51 @@ def joined_ray():
         ray.shutdown()
 
 
+def answers(port):
+    with socket.socket() as caller:
+        caller.settimeout(0.5)
+        return caller.connect_ex(("127.0.0.1", port)) == 0
+
+
+def check_ports(run):
+    """A learner answers on Ray's port alone, and Reverb on no network but Ray's."""
+    for name in ("learner", "learner_1"):
+        connections = psutil.Process(chaos.node_pid(run, name)).net_connections("tcp")
+        ports = {each.laddr.port for each in connections if each.status == "LISTEN"}
+        assert len(ports) > 1
+        assert sum(map(answers, ports)) == 1
+    if REPLAY == "reverb":
+        cluster_hosts.make_bridge()
+        outsider = cluster_hosts.Host(2, None)
+        port = int(re.search(r"server on port (\d+)", (run / "logs" / "replay.log").read_text())[1])
+        with socket.create_server(("", 0)) as control:
+            assert outsider.reaches(cluster_hosts.HEAD_HOST, control.getsockname()[1])
+        assert answers(port)
+        assert not outsider.reaches(cluster_hosts.HEAD_HOST, port)
+
+
 @isolated_test
-def test_an_inference_node_serves_and_a_learner_that_fails_its_actors_is_named(tmp_path):
+def test_more_nodes_serve_behind_closed_ports_and_a_learner_that_fails_its_actors_is_named(tmp_path):
     def run(name, steps=10**6, **settings):
         config = toy.config(tmp_path / name, steps=steps, eval_episodes=0, max_restarts=0, **settings)
         return experiments.run_distributed(config, 1)
 
-    with joined_ray():
-        result = run("served", 600, inference_node=True)
+    def wait_for_the_check(steps):
+        if steps == 500:
+            (tmp_path / "under_way").touch()
+            toy.wait_until((tmp_path / "checked").exists)
+
+    def check():
+        try:
+            toy.wait_until((tmp_path / "under_way").exists, 120)
+            check_ports(tmp_path / "served")
+        finally:
+            (tmp_path / "checked").touch()
+
+    with joined_ray(), concurrent.futures.ThreadPoolExecutor() as pool:
+        checked, more = pool.submit(check), {"inference_node": True, "num_learners": 2, "replay": REPLAY}
+        result = run("served", 600, factory=lambda seed: toy.Env(on_step=wait_for_the_check), **more)
+        checked.result()
         assert (result.status, result.launcher, result.actor_steps) == ("finished", "ray", 600)
         assert toy.saved_replay(result.workdir)["version"].max() > 0
 

@@ -1,6 +1,5 @@
 """A private Ray, as `--launcher=ray` starts it. Each test's body runs on an isolated machine."""
 
-import importlib.util
 import os
 import pathlib
 import socket
@@ -13,19 +12,22 @@ from benchmarks import chaos, cluster_hosts
 from tests import toy
 from tests.cluster.isolation import isolated_test
 
-HAS_LAUNCHPAD = importlib.util.find_spec("launchpad") is not None
 TRAIN = """
 import ctypes, sys
-from rltoolkit import experiments
+from rltoolkit import RunError, experiments
 from tests import toy
 
 def segfault():
     ctypes.string_at(0)
 
 on_step = toy.once("fired", 300, segfault)
-config = toy.config("run", lambda seed: toy.Simulator(pause=0.001, on_step=on_step), int(sys.argv[1]),
+config = toy.config("run", lambda seed: toy.Simulator(pause=0.001, on_step=on_step), 10**6,
                     checkpoint_every=0.2, eval_episodes=0)
-experiments.run_distributed(config, 1, launcher={launcher!r})
+try:
+    experiments.run_distributed(config, 1, launcher="ray")
+except RunError as error:
+    print("The program goes on after:", error, flush=True)
+    sys.stdin.read()
 """
 
 
@@ -36,15 +38,14 @@ def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_p
     outsider, run = cluster_hosts.Host(2, None), tmp_path / "run"
     temporary = tmp_path / ("too_long_for_a_socket" * 3)
     temporary.mkdir()
-    command, options = toy.script(tmp_path, TRAIN.format(launcher="ray" if HAS_LAUNCHPAD else None))
+    command, options = toy.script(tmp_path, TRAIN)
     options["env"] |= {"TMPDIR": str(temporary), "HOME": str(tmp_path)}
     before = set(psutil.process_iter())
     with open("output", "w") as output:
-        launcher = subprocess.Popen([*command, "1000000"], stdout=output, stderr=output, **options)
+        launcher = subprocess.Popen(command, stdout=output, stderr=output, **options)
     toy.wait_until(lambda: chaos.steps_so_far(run) > 1000 or launcher.poll(), 120)
 
     output = pathlib.Path("output").read_text()
-    assert ("so Ray runs the nodes" in output) != HAS_LAUNCHPAD
     assert all(words in output for words in ("actor_0 died", "in segfault", "Restarting actor_0")), output
     assert "(raylet)" not in output
     assert (run / "logs" / "actor_0.log").read_text().count("actor_0 is process") == 2
@@ -66,3 +67,20 @@ def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_p
     toy.wait_until(lambda: not chaos.survivors(family), seconds=10)
     assert os.listdir(temporary) == []
     assert toy.saved(run).counters["actor_steps"] > 0
+
+
+@isolated_test
+def test_no_process_outlives_a_run_whose_head_is_killed(tmp_path):
+    command, options = toy.script(tmp_path, TRAIN)
+    before = set(psutil.process_iter())
+    with open("output", "w") as output:
+        launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, **options)
+    toy.wait_until(lambda: (tmp_path / "run/logs/learner.log").exists() or launcher.poll(), 120)
+
+    (head,) = (process for process in psutil.process_iter(["name"]) if process.info["name"] == "gcs_server")
+    head.kill()
+    toy.wait_until(lambda: "goes on after" in pathlib.Path("output").read_text() or launcher.poll())
+    assert "The program goes on after: Ray's head at" in pathlib.Path("output").read_text()
+    others = set(psutil.process_iter()) - before - {psutil.Process(launcher.pid)}
+    toy.wait_until(lambda: not chaos.survivors(others), seconds=5)
+    assert launcher.poll() is None
