@@ -12,25 +12,27 @@ _HEADROOM = 1.2  # a mean can only come near an end atom, so the best return mus
 _UNDISCOUNTED_HORIZON = 1_000  # how often a reward is taken to recur when nothing discounts it
 
 
-def with_bound(params: hk.Params) -> hk.Params:
+def with_bound(params: hk.Params, bound: Array = _FIRST_BOUND) -> hk.Params:
     """Adds a bound on the size of returns, from which a support that the user has not set takes its ends.
 
     It gets no gradient. It lies among a network's parameters so that it is copied, published and saved with them.
     """
-    return {**params, "support": {"bound": jnp.float32(_FIRST_BOUND)}}
+    return {**params, "support": {"bound": jnp.float32(bound)}}
 
 
-def widened(params: hk.Params, r_t: Array, discount_t: Array) -> hk.Params:
+def widened(params: hk.Params, target_params: hk.Params, r_t: Array, discount_t: Array) -> tuple[hk.Params, hk.Params]:
     """Raises the bound, if there is one, so that no target r + γz of these transitions [N] can leave it.
 
     That takes |r| / (1 - γ), the return if the transition recurred for ever. The network's own predictions play no
-    part, so the bound and they cannot drive each other up.
+    part, so the bound and they cannot drive each other up. The target network takes the first real bound. After
+    that it keeps its own until the next copy, so that what it has learned keeps its meaning.
     """
     if "support" not in params:
-        return params
+        return params, target_params
     horizon = jnp.where(discount_t < 1, 1 / (1 - discount_t), _UNDISCOUNTED_HORIZON)
-    needed = _HEADROOM * jnp.max(jnp.abs(r_t) * horizon)
-    return {**params, "support": {"bound": jnp.maximum(params["support"]["bound"], needed)}}
+    bound = jnp.maximum(bound_of(params), _HEADROOM * jnp.max(jnp.abs(r_t) * horizon))
+    target_bound = jnp.where(bound_of(target_params) > _FIRST_BOUND, bound_of(target_params), bound)
+    return with_bound(params, bound), with_bound(target_params, target_bound)
 
 
 def bound_of(params: hk.Params) -> Array:

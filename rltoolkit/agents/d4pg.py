@@ -112,7 +112,8 @@ class D4PG(Checked):
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         o_tm1, a_tm1, r_t, discount_t, o_t = continuous.flat_transition(batch, self.discount)
-        state = state._replace(critic=distributional.widened(state.critic, r_t, discount_t))
+        critic, target_critic = distributional.widened(state.critic, state.target_critic, r_t, discount_t)
+        state = state._replace(critic=critic, target_critic=target_critic)
         atoms, adam = self._atoms(state.critic), Adam(self.learning_rate)
 
         def distribution(policy: hk.Params, critic: hk.Params, observation: Tree) -> Array:

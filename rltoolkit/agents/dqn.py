@@ -166,7 +166,10 @@ class DQN(Checked):
 
     def update(self, networks: Networks, state: ql.State, batch: Batch, key: Array, context: Context) -> Update:
         transition = self._transition(batch)
-        state = state._replace(params=distributional.widened(state.params, transition.r_t, transition.discount_t))
+        params, target = distributional.widened(
+            state.params, state.target_params, transition.r_t, transition.discount_t
+        )
+        state = state._replace(params=params, target_params=target)
         weight = 1.0
         if self.prioritized:
             weight = ql.importance_weights(self, batch.probability, context)

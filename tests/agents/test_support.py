@@ -67,6 +67,11 @@ def test_d4pg_learns_the_best_action_whatever_the_scale_of_rewards(tmp_path, sca
     assert experiments.run_experiment(toy.config(tmp_path, factory, 2000, agent)).eval_return_mean > 2500 * scale
 
 
+@pytest.mark.parametrize("env_name", ["HumanoidStandup-v5", "dm_control/cartpole-swingup"])
+def test_the_preset_of_a_whole_suite_puts_no_cap_on_returns(env_name):
+    assert d4pg.D4PG(**cli.parse_flags("d4pg", [f"--env_name={env_name}"]).hyperparameters).v_max is None
+
+
 def test_an_end_that_is_set_stays_and_the_other_follows_the_returns(tmp_path):
     def factory(seed):
         return Bandit(gymnasium.spaces.Discrete(2), lambda action: (-500.0, 500.0)[action])
