@@ -32,8 +32,10 @@ def train(folder: str, **settings) -> experiments.Result:
 
 def search(folder: str) -> tuple[dict, bool]:
     """Random search is the same population with no copying: the same first values, steps and final choice."""
-    task = {"agent": ppo.PPO(learning_rate=1e-6), "environment_factory": NamedEnvironment("CartPole-v1")}
+    agent = ppo.PPO(learning_rate=1e-6, greedy_evaluation=True)
+    task = {"agent": agent, "environment_factory": NamedEnvironment("CartPole-v1")}
     many = {"population": MEMBERS, "num_envs": 16 * MEMBERS, "max_num_actor_steps": MEMBERS * MEMBER_STEPS}
+    many["tune"] = ["learning_rate", "discount", "gae_lambda", "ppo_clipping_epsilon", "value_cost", "entropy_cost"]
     arms = {
         "alone": {"num_envs": 16, "max_num_actor_steps": MEMBER_STEPS},
         "population": many,
@@ -82,7 +84,7 @@ def spread(folder: str) -> tuple[dict, bool]:
     """Three agents that share one policy must cover three landmarks."""
     from mpe2 import simple_spread_v3
 
-    agent = ppo.PPO(unroll_length=26, discount=0.9, learning_rate=2e-3)
+    agent = ppo.PPO(unroll_length=26, discount=0.9, learning_rate=2e-3, greedy_evaluation=True)
     settings = {"num_envs": 16, "max_num_actor_steps": 300_000}
     train(folder, agent=agent, environment_factory=lambda seed: simple_spread_v3.parallel_env(), **settings)
     env, rng, figures = simple_spread_v3.parallel_env(), np.random.default_rng(0), {}

@@ -13,7 +13,6 @@ import collections
 import concurrent.futures
 import dataclasses
 import fcntl
-import hashlib
 import json
 import os
 import pathlib
@@ -22,7 +21,7 @@ import subprocess
 import sys
 import time
 
-from rltoolkit import _toml, cli
+from rltoolkit import __version__, _toml, cli
 from rltoolkit.agents import _registry
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -56,7 +55,10 @@ class Cell:
     def flags(self) -> list[str]:
         flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
         flags += ["--run_distributed"] * (self.topology == "distributed")
-        preset = cli.parse_flags(self.row["agent"], flags).settings
+        parsed = cli.parse_flags(self.row["agent"], flags)
+        preset, agent = parsed.settings, _registry.agent_class(self.row["agent"])(**parsed.hyperparameters)
+        if getattr(agent, "greedy_evaluation", True) is None:  # a score is of one way to play, not the better of two
+            flags.append("--agent.greedy_evaluation=true")
         most = self.row["budget"] - MARGIN * (preset.get("num_envs", 1) > 1)
         return [*flags, f"--num_steps={min(preset['max_num_actor_steps'], most)}"]
 
@@ -64,13 +66,20 @@ class Cell:
         """The values that decide what a run learns, defaults included, and the names that the preset sets."""
         flags = cli.parse_flags(self.row["agent"], self.flags)
         agent = _registry.agent_class(self.row["agent"])(**flags.hyperparameters)
+        if hasattr(agent, "sized_for"):
+            actors = (flags._launch.num_actors or 2) if self.topology == "distributed" else 1
+            agent = agent.sized_for(actors * flags.settings["num_envs"])
         preset = {f"agent.{name}": value for name, value in flags.hyperparameters.items()} | flags.settings
         del preset["workdir"]
         values = preset | {f"agent.{name}": value for name, value in dataclasses.asdict(agent).items()}
         values |= {"agent": self.row["agent"], "env_name": flags.env_name}
         if self.topology == "distributed":
             values["num_actors"] = flags._launch.num_actors
-        return json.loads(json.dumps(values, sort_keys=True)), set(preset)
+        unused = ["max_unroll_length", "max_batch_steps"]  # they only choose unroll_length
+        if getattr(agent, "head", "categorical") != "categorical":
+            unused += ["v_min", "v_max"]
+        values = {name: value for name, value in values.items() if name.removeprefix("agent.") not in unused}
+        return json.loads(json.dumps(values, sort_keys=True)), set(preset) - {"agent.greedy_evaluation"}
 
     def runs(self) -> dict[int, dict]:
         """The stored runs by seed, or none if a setting has changed since.
@@ -81,8 +90,8 @@ class Cell:
             return {}
         stored = json.loads(self.path.read_text("utf-8"))
         values, preset = self.settings()
-        names = preset | set(stored["settings"])
-        if digest({name: value for name, value in values.items() if name in names}) != stored["settings_hash"]:
+        names = (preset | set(stored["settings"])) & set(values)
+        if any(values[name] != stored["settings"].get(name) for name in names):
             return {}
         return {run["seed"]: run for run in stored["runs"]}
 
@@ -92,7 +101,7 @@ class Cell:
             fcntl.flock(lock, fcntl.LOCK_EX)
             runs = self.runs() | {run["seed"]: run}
             lines = ",\n".join(f"  {json.dumps(runs[seed])}" for seed in sorted(runs))
-            head = f'"settings_hash": "{digest(settings)}",\n "settings": {json.dumps(settings)}'
+            head = f'"settings": {json.dumps(settings)}'
             partial = self.path.with_suffix(".partial")
             partial.write_text(f'{{{head},\n "runs": [\n{lines}\n]}}\n', "utf-8")
             partial.replace(self.path)
@@ -106,10 +115,6 @@ class Cell:
         if missing_seeds(runs):
             return "incomplete", mean
         return "pass" if mean >= self.row["pass_mark"] else "FAIL", mean
-
-
-def digest(settings: dict) -> str:
-    return hashlib.sha256(json.dumps(settings, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def missing_seeds(runs: dict[int, dict]) -> list[int]:
@@ -161,6 +166,7 @@ def train(cell: Cell, seed: int) -> None:
     metrics = [json.loads(line) for line in (workdir / "metrics.jsonl").read_text("utf-8").splitlines()]
     run = {
         "seed": seed,
+        "version": __version__,
         "score": round(score(cell.row, summary), 3),
         "steps": summary["actor_steps"],
         # Capped by CPU time, so that a busy machine does not make a run count as slow.

@@ -20,7 +20,7 @@ def write(cells: list, sources: dict[str, str], page: pathlib.Path) -> None:
 
 
 def table(cells: list, sources: dict[str, str]) -> str:
-    header = ["row", "env", "published", "pass mark", "topology", "steps", "each seed", "mean", "result"]
+    header = ["row", "env", "published", "pass mark", "topology", "steps", "each seed", "mean", "result", "version"]
     lines, passed = [header, ["---"] * len(header)], 0
     for cell in cells:
         row, runs, (verdict, mean) = cell.row, cell.runs().values(), cell.verdict()
@@ -38,6 +38,7 @@ def table(cells: list, sources: dict[str, str]) -> str:
                 ", ".join(f"{run['score']:.{digits}f}" for run in runs),
                 "" if mean is None else f"{mean:.{digits}f}",
                 verdict if verdict == "pass" else f"**{verdict}**",
+                ", ".join(sorted({run["version"] for run in runs})),
             ]
         )
     return f"{passed} of {len(cells)} pass.\n\n" + "\n".join(f"| {' | '.join(line)} |" for line in lines)
