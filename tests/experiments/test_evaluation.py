@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rltoolkit
-from rltoolkit import experiments
+from rltoolkit import cli, experiments
 from rltoolkit.agents import param, ppo, sac
 from tests import toy
 
@@ -47,16 +47,44 @@ def actions(policy):
     return {int(policy(np.ones(policy.spec.observations.shape))) for _ in range(50)}
 
 
+def corridor(seed):
+    return ShortCorridor()
+
+
+SMALL_PPO = ppo.PPO(hidden_sizes=(4,), num_epochs=1, num_minibatches=1)
+
+
+@pytest.fixture(scope="module")
+def corridor_run(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("corridor")
+    experiments.run_experiment(toy.config(workdir, corridor, 1000, SMALL_PPO, eval_episodes=10))
+    return workdir
+
+
 @pytest.mark.newest
-def test_a_policy_that_only_does_well_at_random_is_reported_and_loaded_that_way(tmp_path):
-    agent = ppo.PPO(hidden_sizes=(4,), num_epochs=1, num_minibatches=1)
-    config = toy.config(tmp_path, lambda seed: ShortCorridor(), 1000, agent, eval_episodes=10)
-    summary = experiments.run_experiment(config).summary
+def test_a_policy_that_only_does_well_at_random_is_reported_and_loaded_that_way(corridor_run):
+    summary = toy.summary(corridor_run)
+    assert summary["eval_return_mean"] > -30
     assert (summary["eval_mode"], summary["eval_greedy_return_mean"]) == ("sampled", -200)
-    assert summary["eval_return_mean"] == summary["eval_sampled_return_mean"] == np.mean(summary["eval_returns"]) > -30
-    assert actions(rltoolkit.load_policy(tmp_path)) == {0, 1}
-    assert actions(rltoolkit.load_policy(tmp_path, checkpoint="best")) == {0, 1}
-    assert len(actions(rltoolkit.load_policy(tmp_path, agent=dataclasses.replace(agent, greedy_evaluation=True)))) == 1
+    assert summary["eval_return_mean"] == summary["eval_sampled_return_mean"] == np.mean(summary["eval_returns"])
+    assert actions(rltoolkit.load_policy(corridor_run)) == {0, 1}
+    assert actions(rltoolkit.load_policy(corridor_run, checkpoint="best")) == {0, 1}
+    greedy = dataclasses.replace(SMALL_PPO, greedy_evaluation=True)
+    assert len(actions(rltoolkit.load_policy(corridor_run, agent=greedy))) == 1
+
+
+def test_the_evaluate_command_samples_such_a_policy(corridor_run, capsys):
+    cli.main(["evaluate", str(corridor_run), f"--environment_factory={__name__}:corridor", "--json"])
+    assert json.loads(capsys.readouterr().out)["mean"] > -30
+
+
+def test_such_a_policy_is_exported_greedy_only_on_request(corridor_run, tmp_path, capsys):
+    export = ["export", str(corridor_run), f"--output={tmp_path / 'policy.onnx'}"]
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(export)
+    assert ("--greedy" in capsys.readouterr().err, list(tmp_path.iterdir())) == (True, [])
+    cli.main([*export, "--greedy"])
+    assert (tmp_path / "policy.onnx").exists()
 
 
 def test_greedy_play_is_kept_unless_sampling_is_clearly_better(tmp_path):
@@ -66,7 +94,7 @@ def test_greedy_play_is_kept_unless_sampling_is_clearly_better(tmp_path):
 
 
 def test_a_way_to_play_that_the_user_chose_holds(tmp_path):
-    config = toy.config(tmp_path, lambda seed: ShortCorridor(), agent=Wanderer(greedy_evaluation=True))
+    config = toy.config(tmp_path, corridor, agent=Wanderer(greedy_evaluation=True))
     summary = experiments.run_experiment(config).summary
     assert (summary["eval_return_mean"], summary["eval_cut_off"], "eval_mode" in summary) == (-200, 0, False)
 

@@ -9,6 +9,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from rltoolkit import cli, experiments
+from tests import toy
 from tests.commands import TINY, edit, record
 from tests.tools.runs import logged
 
@@ -35,6 +36,16 @@ def test_format_1_runs_are_not_pooled_unless_their_records_show_them_alike(setti
     for seed, own in enumerate(settings):
         logged(tmp_path / f"runs/{seed}", [{"actor_steps": 1, "episode_return": 1}], seed=seed, **own)
     assert len(legend("runs")) == 2
+
+
+def test_runs_from_python_are_pooled_only_if_their_factories_are_the_same(legend):
+    def factory(length):
+        return lambda seed: toy.Env(length=length)
+
+    for seed, length in enumerate([5, 5, 10]):
+        experiments.run_experiment(toy.config(f"runs/{seed}", factory(length), 100, seed=seed, loggers=()))
+    assert len(legend("runs/1", "runs/2")) == 2
+    assert len(legend("runs/0", "runs/1")) == 1
 
 
 @pytest.fixture(scope="module")
