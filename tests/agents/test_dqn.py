@@ -252,7 +252,7 @@ def test_eight_launched_apex_actors_each_have_their_own_epsilon(tmp_path):
     config = experiments.ExperimentConfig(
         agent=Telling(**settings, hidden_sizes=(), batch_size=256, min_replay_size=4_000),
         environment_factory=lambda seed, env_index: Listening(label=env_index),
-        max_num_actor_steps=4_000,
+        max_num_actor_steps=4_100,
         eval_episodes=0,
         replay="embedded",
         workdir=tmp_path / "run",
