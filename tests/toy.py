@@ -139,6 +139,12 @@ def checkpoints(workdir, kind="checkpoint"):
     return sorted(pathlib.Path(workdir).glob(f"checkpoints/{kind}_*"))
 
 
+def contents(folder):
+    """The bytes of each file, by its path in the folder."""
+    files = [path for path in folder.rglob("*") if path.is_file() and path.name != ".lock"]
+    return {path.relative_to(folder): path.read_bytes() for path in files}
+
+
 def saved(workdir):
     """The newest checkpoint."""
     from rltoolkit.experiments import _checkpoints

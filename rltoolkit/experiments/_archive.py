@@ -10,7 +10,7 @@ from typing import Any
 from rltoolkit import _background, _clock
 from rltoolkit._errors import InputError, RunError
 from rltoolkit.experiments import _checkpoints, _launches, _run_folder
-from rltoolkit.experiments._checkpoints import BEST, EVERYTHING, LATEST, WITHOUT_REPLAY, Arrays, Checkpoint
+from rltoolkit.experiments._checkpoints import BEST, EVERYTHING, LATEST, Arrays, Checkpoint
 from rltoolkit.experiments._counters import Counters
 from rltoolkit.experiments._history import History
 from rltoolkit.experiments._messages import LearnerCounts, LearnerSnapshot
@@ -35,7 +35,7 @@ class Archive:
     ) -> None:
         self._plan, self._notify = plan, notify
         self._writer = writer = Writer(plan.workdir, plan.record)
-        self._needed = EVERYTHING if plan.saves_replay else WITHOUT_REPLAY
+        self._needed = _checkpoints.needed_to_resume(plan.saves_replay)
         self._restored = self._restore()
         self.counters = Counters.of(self._restored, plan.rules.players)
         self.is_fresh = self._restored is None
@@ -54,7 +54,7 @@ class Archive:
 
     def _restore(self) -> Checkpoint | None:
         writer = self._writer
-        if not (writer.is_in_place or writer.series().folders()):
+        if not (writer.is_in_place or any(writer.series().whole(self._needed))):  # any damage is another run's
             return None
         restored = writer.series().newest(self._notify, self._needed)
         if restored:

@@ -60,12 +60,14 @@ def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
     changes = _record.check_resume(old, plan.record, config.agent)
     if old["format_version"] == 1:  # which may hold a secret in clear
         old["launches"][0]["values"]["agent"] = _agent_values.in_todays_form(old["agent"], config.agent)
-    steps = _saved_counters(plan, old["run_id"]).actor_steps
+    series = _checkpoints.Series(plan.workdir, old["run_id"])
+    newest = series.newest(lambda warning: None, _checkpoints.needed_to_resume(plan.saves_replay))
+    steps = Counters.of(newest, plan.rules.players).actor_steps
     earlier, launch = _launches.up_to(old["launches"], steps), _launch(plan, steps)
+    history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
     if earlier and not _launches.has_steps_to_take(launch):
         _record.check_repeat(earlier[-1]["values"], launch["values"], steps)
-        changes = []
-    history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
+        changes, history["code"] = [], old.get("code", {})  # the code that it trained with
     notices = [*plan.notices, *[f"Changed {change}" for change in changes]]
     return dataclasses.replace(plan, record=plan.record | history, notices=tuple(notices))
 
@@ -162,12 +164,10 @@ def amend_summary(plan: Plan, ending: _supervisor.Ending, started_from: int) -> 
 
 
 def saved_counters(plan: Plan) -> Counters:
-    return _saved_counters(plan, plan.record["run_id"])
-
-
-def _saved_counters(plan: Plan, run_id: str) -> Counters:
-    newest = _checkpoints.Series(plan.workdir, run_id).newest(lambda warning: None, _checkpoints.WITHOUT_REPLAY)
-    return Counters.of(newest, plan.rules.players)
+    whole = _checkpoints.Series(plan.workdir, plan.record["run_id"]).whole(
+        _checkpoints.needed_to_resume(plan.saves_replay)
+    )
+    return Counters.of(next(whole, None), plan.rules.players)
 
 
 def _stand_in_summary(plan: Plan, status: str, error: str | None) -> dict[str, Any]:

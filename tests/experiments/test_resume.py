@@ -23,10 +23,6 @@ def priorities_by_observation(workdir):
     return dict(zip(map(bytes, rows["observation"][rows["windows"][:, 1]]), rows["priorities"], strict=True))
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
-
-
 @pytest.mark.launchpad
 def test_five_resumes_across_topologies_and_back_ends_carry_everything_on(tmp_path):
     agent, known, records = toy.Tally(prioritized=True), {}, []
@@ -109,10 +105,10 @@ def test_a_checkpoint_cut_short_gives_way_to_the_one_before_with_a_warning(tmp_p
         data = bytearray((folder / name).read_bytes())
         data[-9] ^= 1
         (folder / name).write_bytes(data)
-    before = contents(tmp_path)
+    before = toy.contents(tmp_path)
     with pytest.raises(InputError, match=r"(Every checkpoint|The saved replay) .* damaged"):
         experiments.run_experiment(toy.config(tmp_path, steps=800))
-    assert contents(tmp_path) == before
+    assert toy.contents(tmp_path) == before
 
 
 def test_a_change_that_cannot_be_resumed_is_refused_showing_the_difference(tmp_path, capsys):
@@ -121,7 +117,7 @@ def test_a_change_that_cannot_be_resumed_is_refused_showing_the_difference(tmp_p
         return experiments.run_experiment(toy.config(tmp_path, factory, steps, agent, **dict(settings)))
 
     run(100)
-    before = contents(tmp_path)
+    before = toy.contents(tmp_path)
     for change, message in [
         ({"hidden_sizes": (5,)}, r"agent.hidden_sizes: \[4\] -> \[5\]"),
         ({"n_step": 7}, r"(?s)length=\d.* -> .*length=7.*checkpoint_replay=false"),
@@ -130,7 +126,7 @@ def test_a_change_that_cannot_be_resumed_is_refused_showing_the_difference(tmp_p
     ]:
         with pytest.raises(InputError, match=message):
             run(**change)
-    assert contents(tmp_path) == before
+    assert toy.contents(tmp_path) == before
     assert run(discount=0.5).resumed_from_step == 100
     assert "Changed agent.discount: 0.99 -> 0.5" in capsys.readouterr().err
 
