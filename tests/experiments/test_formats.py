@@ -5,16 +5,20 @@ import json
 import pathlib
 import shutil
 
+import gymnasium
+import haiku as hk
+import jax
 import numpy as np
 import pytest
 
 import rltoolkit
-from rltoolkit import InputError, cli
-from rltoolkit.agents import dqn
+from rltoolkit import InputError, cli, environments, experiments, networks
+from rltoolkit.agents import dqn, impala
 from rltoolkit.experiments import _record, _run_folder
 from tests import toy
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1"
+FORMAT_2 = FIXTURE.with_name("run_format_2")
 
 
 def test_a_later_format_is_refused(tmp_path):
@@ -59,6 +63,81 @@ def test_each_policy_of_format_1_acts_as_it_did(name):
     policy, expected = rltoolkit.load_policy(FIXTURE / name), json.loads((FIXTURE / "actions.json").read_text())[name]
     np.testing.assert_allclose([policy(each) for each in probes(policy.spec.observations)], expected, atol=1e-4)
     assert len(np.unique(expected)) > 1
+
+
+class Frames(gymnasium.Env):
+    """Has the spaces that the fixture `impala_on_frames` was trained on."""
+
+    observation_space = gymnasium.spaces.Box(0, 255, (36, 36, 1), np.uint8)
+    action_space = gymnasium.spaces.Box(-1, 2, (2,), np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        return self.observation_space.sample(), 1.0, False, False, {}
+
+
+@pytest.mark.parametrize("name", ["rainbow", "qr_dqn", "r2d2", "impala_on_frames", "sac", "td3", "d4pg"])
+def test_each_run_of_format_1_resumes_whole(name, tmp_path):
+    workdir = shutil.copytree(FIXTURE / name, tmp_path / "run")
+    record, summary, saved = toy.record(workdir), toy.summary(workdir), toy.saved(FIXTURE / name)
+    if record["env_name"]:
+        room = "--agent.max_replay_size=1000"  # so that no old window has to go
+        cli.main(["train", record["agent_name"], f"--workdir={workdir}", "--num_steps=200", room])
+    else:
+        agent, settings = impala.IMPALA(**record["agent"]), {"seed": record["seed"], "eval_episodes": 0}
+        experiments.run_experiment(toy.config(workdir, lambda seed: Frames(), 200, agent, **settings))
+    assert toy.summary(workdir)["resumed_from_step"] == summary["actor_steps"]
+    assert toy.summary(workdir)["learner_steps"] > summary["learner_steps"]
+    changed = {key for key, value in record["agent"].items() if toy.record(workdir)["agent"][key] != value}
+    assert changed <= {"max_replay_size"}
+    assert (workdir / "metrics.jsonl").read_text().startswith((FIXTURE / name / "metrics.jsonl").read_text())
+    assert toy.saved(workdir).read("learner").keys() == saved.read("learner").keys()
+    if "replay_00000" in saved.checksums:
+        old, new = (set(map(bytes, each.read("replay_00000")["observation"])) for each in (saved, toy.saved(workdir)))
+        assert old < new
+
+
+def test_a_folder_of_format_1_keeps_a_copied_checkpoint_and_the_users_files_when_it_is_overwritten(tmp_path):
+    workdir = shutil.copytree(FIXTURE / "run", tmp_path / "run")
+    [own] = toy.checkpoints(workdir)
+    copy = shutil.copytree(own, own.with_name("checkpoint_001500"))
+    (workdir / "metrics.csv").write_text("mine")
+    experiments.run_experiment(toy.config(workdir, steps=100), overwrite=True)
+    assert not own.exists()
+    assert toy.contents(copy) == toy.contents(FIXTURE / "run" / "checkpoints" / own.name)
+    assert (workdir / "metrics.csv").read_text() == "mine"
+
+
+def torso(activation):
+    return lambda spec: networks.Torso(lambda inputs: activation(hk.Linear(8)(inputs)))
+
+
+def format_2_config(workdir, steps, learning_rate):
+    """The fixture had two launches: to step 60 at a learning rate of 0.01, and to step 120 at 0.001."""
+    agent = dqn.DQN(learning_rate=learning_rate, min_replay_size=8, batch_size=4, num_sgd_steps_per_step=1)
+    env = environments.NamedEnvironment("CartPole-v1")
+    return toy.config(workdir, env, steps, agent, network_factory=torso(jax.nn.relu), keep_checkpoints=1, loggers=[])
+
+
+@pytest.mark.newest
+def test_a_run_folder_of_format_2_gives_its_policy_knows_its_networks_and_resumes(tmp_path):
+    workdir = shutil.copytree(FORMAT_2 / "run", tmp_path / "run")
+    policy = rltoolkit.load_policy(workdir, network_factory=torso(jax.nn.relu))
+    expected = json.loads((FORMAT_2 / "actions.json").read_text())
+    assert [policy(each) for each in probes(policy.spec.observations)] == expected
+    assert len(set(expected)) == 2
+    with pytest.raises(InputError, match="These networks are not the run's"):
+        rltoolkit.load_policy(workdir, network_factory=torso(jax.nn.tanh))
+
+    assert experiments.run_experiment(format_2_config(workdir, 180, 0.0)).resumed_from_step == 120
+    launches = [
+        (each["end_step"], each["values"]["agent"]["learning_rate"]) for each in toy.record(workdir)["launches"]
+    ]
+    assert launches == [(60, 0.01), (120, 0.001), (180, 0.0)]
+    assert len(toy.checkpoints(workdir)) == 1  # so it knew the stored one for its own
+    assert len(toy.saved_replay(workdir)["windows"]) > 160
 
 
 def probes(spec):
