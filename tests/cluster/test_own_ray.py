@@ -28,9 +28,11 @@ def joined_ray():
 
     with _janitor.guard(), contextlib.closing(_ray_daemon.Daemon("127.0.0.1", {}, cpus=4)) as daemon:
         ray.init(daemon.await_start(120), log_to_driver=False)
-        yield
-        assert ray.is_initialized()
-        ray.shutdown()
+        try:
+            yield
+            assert ray.is_initialized()
+        finally:
+            ray.shutdown()  # or after a failure Ray would wait a minute for its head, and hide the cause
 
 
 def answers(port):
