@@ -93,10 +93,10 @@ def test_a_task_has_one_preset_under_all_its_names(agent, name, usual):
 def test_a_factory_put_into_a_script_gets_no_tasks_preset_or_folder(command, capsys):
     script = RUN_DQN.read_text().replace("environments.NamedEnvironment(flags.env_name)", "lambda seed: toy.Env()")
     run_script(f"from tests import toy\n{script}", *TINY, "--agent.n_step=8")  # which is also CartPole's
-    assert "Preset: none for an env that the script makes" in capsys.readouterr().out
     (folder,) = pathlib.Path("runs").iterdir()
     agent = record(folder)["agent"]
     assert (folder.name, agent["n_step"], agent["learning_rate"]) == ("dqn_mine_0", 8, dqn.DQN().learning_rate)
+    assert "Preset: none for an env that the script makes" in capsys.readouterr().out
     run_script(f"from tests import toy\n{script}", "--num_steps=70")
     assert toy.summary(folder)["resumed_from_step"] == 60
     assert "made its env in code" in command("train", "dqn", f"--workdir={folder}")[1]

@@ -94,10 +94,12 @@ def test_a_run_that_was_extended_is_not_ranked(finish, command):
 
 def test_each_env_has_a_ranking_of_its_own(finish, command):
     finish("env_name", "CartPole-v1", 0, 10)
-    finish("env_name", "CartPole", 0, 20)
-    shown = command(*SWEEP, "--vary.env_name=CartPole-v1,CartPole")[1]
+    other = "sweep/env_name=Blackjack-v1/seed_0"
+    command("train", "dqn", *TINY, "--env_name=Blackjack-v1", f"--workdir={other}")
+    edit(f"{other}/summary.json", eval_return_mean=20)
+    shown = command(*SWEEP, "--vary.env_name=CartPole-v1,Blackjack-v1")[1]
     assert "-- 1 CartPole-v1 10.0 1/1 rank" in shown
-    assert "-- 1 CartPole 20.0 1/1" in shown
+    assert "-- 1 Blackjack-v1 20.0 1/1" in shown
 
 
 def test_flags_left_out_of_a_sweep_keep_its_values_in_new_runs_too(finish, command):
