@@ -85,7 +85,7 @@ def named_arrays(arrays: Tree) -> dict[str, Any]:
 def from_named_arrays(template: Tree, arrays: dict[str, np.ndarray]) -> Tree:
     """The inverse of `named_arrays`, on the device."""
 
-    def restored(like: Any, array: np.ndarray) -> Any:
+    def restored(like: Any, array: Any) -> Any:
         if not _is_key(like):
             return array
         return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
