@@ -88,7 +88,7 @@ def from_named_arrays(template: Tree, arrays: dict[str, np.ndarray]) -> Tree:
     def restored(like: Any, array: Any) -> Any:
         if not _is_key(like):
             return array
-        return jax.random.wrap_key_data(array, impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
+        return jax.random.wrap_key_data(jnp.asarray(array), impl=jax.random.key_impl(jnp.zeros((), like.dtype)))
 
     leaves = [arrays[name] for name in named_arrays(template)]
     return jax.device_put(jax.tree.map(restored, template, jax.tree.unflatten(jax.tree.structure(template), leaves)))

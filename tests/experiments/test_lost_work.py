@@ -13,6 +13,7 @@ import pytest
 
 import rltoolkit
 from rltoolkit import InputError, RunError, experiments
+from rltoolkit.agents import param
 from tests import toy
 from tests.commands import TINY, command
 
@@ -58,9 +59,11 @@ def run(trained, tmp_path):
 
 @pytest.mark.newest
 def test_a_projects_own_checkpoints_and_logs_outlive_a_run_and_its_overwrite(tmp_path):
-    mine = write(tmp_path, "checkpoints/best_100/model.pt", "checkpoints/checkpoint_000001/model.pt")
+    mine = write(tmp_path, "checkpoints/best_100/model.pt")
+    train(tmp_path, keep_checkpoints=1)
+    assert are_untouched(mine)
     mine += write(tmp_path, "tensorboard/events.out.tfevents.1.host", "wandb/run-1/log", "metrics.csv")
-    assert train(tmp_path, keep_checkpoints=1).status == "finished"
+    mine += write(tmp_path, "checkpoints/checkpoint_000002/model.pt")
     assert train(tmp_path, 200, keep_checkpoints=1).resumed_from_step == 100
     assert train(tmp_path, overwrite=True).resumed_from_step == 0
     assert are_untouched(mine)
@@ -238,9 +241,12 @@ def test_a_run_whose_folder_is_deleted_during_its_final_evaluation_saves_again(t
 class Narrow(toy.Tally):
     """Always takes the action that its state holds in arrays of unusual types."""
 
+    dtypes: tuple[str, ...] = param((), "")
+    has_key: bool = param(False, "")
+
     def init(self, networks, spec, key):
-        unusual = {name: jnp.ones(3, name) for name in ("bfloat16", "float8_e4m3fn", "complex64")}
-        return super().init(networks, spec, key) | {"unusual": unusual}
+        unusual = {name: jnp.ones(3, name) for name in self.dtypes}
+        return super().init(networks, spec, key) | {"unusual": unusual, "key": key if self.has_key else ()}
 
     def act(self, networks, policy, carry, step, key, context, *, evaluation):
         action = jnp.prod(jnp.stack([each[0].real.astype(jnp.int32) for each in policy["unusual"].values()]))
@@ -252,7 +258,10 @@ class Narrow(toy.Tally):
 
 
 @pytest.mark.newest
-def test_whatever_saves_loads(tmp_path):
-    train(tmp_path, agent=Narrow())
-    assert rltoolkit.load_policy(tmp_path, agent=Narrow())(np.zeros(2)) == 1
-    assert train(tmp_path, 200, agent=Narrow()).resumed_from_step == 100
+@pytest.mark.parametrize(
+    "agent", [Narrow(dtypes=("bfloat16",)), Narrow(dtypes=("float8_e4m3fn", "complex64"), has_key=True)]
+)
+def test_whatever_saves_loads(agent, tmp_path):
+    train(tmp_path, agent=agent)
+    assert rltoolkit.load_policy(tmp_path, agent=agent)(np.zeros(2)) == 1
+    assert train(tmp_path, 200, agent=agent).resumed_from_step == 100
