@@ -26,7 +26,6 @@ def test_a_seat_that_never_moved_gets_its_reward_before_the_next_game():
     assert steps[2].discount[1] == 0
 
 
-@pytest.mark.newest
 def test_a_zero_sum_game_with_a_fold_scores_zero(tmp_path):
     agent = PPO(hidden_sizes=(4,), unroll_length=6, num_minibatches=1, num_epochs=1)
     summary = experiments.run_experiment(

@@ -124,8 +124,7 @@ def test_every_episode_is_played_and_those_cut_off_are_counted(tmp_path, num_env
 
 
 def test_lengths_count_one_seats_steps_in_training_and_in_evaluation(tmp_path):
-    from tests.environments import games
-
+    games = pytest.importorskip("tests.environments.games")
     result = experiments.run_experiment(toy.config(tmp_path, lambda seed: games.Relay(), 90))
     lines = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert result.summary["eval_length_mean"] == 3

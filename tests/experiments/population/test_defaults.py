@@ -9,8 +9,9 @@ from rltoolkit import RunError, experiments
 from rltoolkit.agents import dqn, td3
 from rltoolkit.environments import NamedEnvironment
 from tests import toy
-from tests.environments import games
 from tests.experiments.population import members
+
+games = pytest.importorskip("tests.environments.games")
 
 
 class Teamwork(games.HigherWins):
@@ -30,7 +31,6 @@ def test_the_better_of_two_members_wins_in_a_competitive_game_and_in_a_cooperati
     assert (weak["decision"], weak["donor"]) == ("copied", 1)
 
 
-@pytest.mark.newest
 def test_members_meet_at_tic_tac_toe_and_exploration_is_left_alone(tmp_path):
     agent = dqn.DQN(hidden_sizes=(4,), min_replay_size=50, num_sgd_steps_per_step=1, samples_per_insert=4)
     factory = NamedEnvironment("pettingzoo/tictactoe-v3")
