@@ -231,7 +231,7 @@ def test_a_config_is_frozen_and_checked():
 def test_the_files_of_a_run_are_strict_json(tmp_path):
     experiments.run_experiment(toy.config(tmp_path))
     for text in [(tmp_path / name).read_text() for name in ("config.json", "summary.json")]:
-        assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 1
+        assert json.loads(text, parse_constant=pytest.fail)["format_version"] == 2
 
 
 def test_an_env_that_calls_exit_fails_the_run_and_the_work_is_saved(tmp_path):
