@@ -126,11 +126,19 @@ class Request:
 
         The run's values override the preset that makes the form, so `train rainbow` could go on with a plain DQN.
         """
-        form = _registry.preset(self.agent_name, [])["agent"]
-        switches = {f"agent.{name}": value for name, value in form.items() if isinstance(value, bool | str)}
-        asked = dataclasses.replace(self, resumed=None).values()
-        others = [flag for flag in switches if self.values()[flag] != asked[flag]]
-        if 2 * len(others) > len(switches):
+        forms = [name for name, cls in _registry.AGENTS.items() if cls == _registry.AGENTS[self.agent_name]]
+        values, agent_class = self.values(), _registry.agent_class(self.agent_name)
+
+        def departures(form: str) -> list[str]:
+            """The switches in which the run differs from a form, though no flag asks for that."""
+            asked = dataclasses.replace(self, agent_name=form, resumed=None).values()
+            defaults = {f"agent.{each.name}": each.default for each in dataclasses.fields(agent_class)}
+            switches = {flag: asked.get(flag, each) for flag, each in defaults.items() if isinstance(each, bool | str)}
+            return [flag for flag, each in switches.items() if values.get(flag, each) != each]
+
+        others = departures(self.agent_name)
+        is_name_of_class = self.agent_name == agent_class.__name__.lower()  # which suits any of its forms
+        if not is_name_of_class and len(others) > min(len(departures(form)) for form in forms):
             found = _flags.as_words({flag: resumed.values[flag] for flag in others})
             raise InputError(
                 f"The run in {resumed.path.parent} is not one of {self.agent_name}: it has {' '.join(found)}. "

@@ -30,6 +30,7 @@ LATEST, BEST = "checkpoint", "best"  # a best one holds only a policy
 # How the names of the parts begin that a reader needs.
 EVERYTHING, WITHOUT_REPLAY, POLICIES = ("",), ("learner", "policy"), ("policy",)
 _MANIFEST = "manifest.json"
+_SAVED_BY = ".run_folder"  # names the run folder that last saved here, since links can give two the same checkpoints
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +112,7 @@ class Series:
             shutil.rmtree(partial, ignore_errors=True)
             try:
                 root.mkdir(mode=0o755, exist_ok=True)
+                _files.write_json(root / _SAVED_BY, str(self.workdir.resolve()))
                 partial.mkdir(mode=0o755)
                 checksums = {}
                 for name, arrays in parts:
@@ -130,6 +132,26 @@ class Series:
         last = max(map(_serial, self.folders()), default=0)
         paths = (self.workdir / FOLDER / f"{self.kind}_{serial:06d}" for serial in itertools.count(last + 1))
         return next(path for path in paths if not os.path.lexists(path))
+
+
+def check_folder(workdir: pathlib.Path) -> None:
+    """Refuses a `checkpoints` that is no folder, or that is a link to another run folder's."""
+    root = workdir / FOLDER
+    _files.refuse_broken_link(root)
+    if root.exists() and not root.is_dir():
+        raise InputError(f"{root} is a file, where the run needs a folder. Choose another workdir, or move that file.")
+    if not root.is_symlink():
+        return
+    others = [root.resolve().parent]
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError), _files.reading(root / _SAVED_BY):
+        others.append(pathlib.Path(json.loads((root / _SAVED_BY).read_text())))
+    for other in others:
+        is_another_run = other.resolve() != workdir.resolve() and os.path.exists(other / "config.json")
+        if is_another_run and (other / FOLDER).resolve() == root.resolve():
+            raise InputError(
+                f"{root} is a link to the checkpoints of the run in {other}, which this run would remove. "
+                "Put a copy of them in the place of the link."
+            )
 
 
 def needed_to_resume(with_replay: bool) -> tuple[str, ...]:

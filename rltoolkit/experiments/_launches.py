@@ -31,8 +31,18 @@ def describe(record: Mapping[str, Any], step: int, launcher: str | None, num_act
         "launcher": launcher,
         "num_actors": num_actors,
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
+        "code": record.get("code"),
         "values": values_of(record),
     }
+
+
+def is_whole(launch: Any) -> bool:
+    """Whether an entry that was read from config.json has all that a resume needs."""
+    kinds: dict[str, Any] = {"id": str, "start_step": int, "end_step": int, "slurm_job": str | None, "values": dict}
+    if not isinstance(launch, dict) or not all(isinstance(launch.get(key, ...), kinds[key]) for key in kinds):
+        return False
+    values = launch["values"]
+    return isinstance(values.get("agent"), dict) and isinstance(values.get("max_num_actor_steps"), int)
 
 
 def up_to(launches: Sequence[Launch], step: int) -> list[Launch]:

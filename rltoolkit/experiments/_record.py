@@ -131,6 +131,16 @@ def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], step
         )
 
 
+def check_evaluation(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """For a run that has finished, and so keeps its score: refuses to pass that off as another evaluation's."""
+    changes = [line for key in ("eval_episodes", "eval_max_steps") for line in differences(old[key], new[key], key)]
+    if changes:
+        raise InputError(
+            f"The run in this folder has finished, and keeps the score that it got:\n{_listed(changes)}\n"
+            "To score its policy in another way, use `rltoolkit evaluate`."
+        )
+
+
 def differences(old: Any, new: Any, path: str = "") -> list[str]:
     """One line for each value that differs between two JSON values."""
     if isinstance(old, dict) and isinstance(new, dict):

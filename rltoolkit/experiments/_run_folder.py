@@ -63,8 +63,11 @@ def read_record(workdir: pathlib.Path) -> dict[str, Any]:
         record = _files.read_versioned(workdir / CONFIG)
         if record["format_version"] == 1:
             return _format_1.upgraded(record, read_summary(workdir), workdir)
-        if missing := [key for key in ("run_id", "launches", "probe") if key not in record]:
-            raise ValueError(f"it has no {missing[0]}")
+        for key, kind in {"run_id": str, "launches": list, "probe": dict}.items():
+            if not isinstance(record.get(key), kind):
+                raise ValueError(f"its {key} entry is missing or damaged")
+        if not all(map(_launches.is_whole, record["launches"])):
+            raise ValueError("one of its launches is damaged")
         return record
     except InputError:
         raise
@@ -95,6 +98,13 @@ def has_saved(workdir: pathlib.Path, record: Mapping[str, Any]) -> bool:
         if os.path.lexists(root) and not (root / ".checkpoint.partial").exists():
             return True
     return _checkpoints.any_in(workdir) or bool(Series(workdir, record["run_id"]).folders())
+
+
+def is_repeat(workdir: pathlib.Path, launch: _launches.Launch) -> bool:
+    """Whether an earlier launch has finished all that this one asks for."""
+    summary = read_summary(workdir)
+    has_finished = summary.get("status") == "finished" and summary.get("actor_steps") == launch["start_step"]
+    return has_finished and summary.get("launch_id") != launch["id"] and not _launches.has_steps_to_take(launch)
 
 
 def lost_checkpoints(workdir: pathlib.Path) -> InputError:

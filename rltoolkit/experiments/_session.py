@@ -50,7 +50,7 @@ def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Itera
     """Locks the run folder, and refuses a launch that would lose something there. The plan gains the run's history."""
     workdir = plan.workdir
     with _run_folder.lock(workdir):
-        _files.refuse_broken_link(workdir / _checkpoints.FOLDER)
+        _checkpoints.check_folder(workdir)
         _run_folder.inventory(workdir).check([*_outputs(plan), *_node_logs(plan)])
         old = _run_folder.record_to_resume(workdir, overwrite)
         yield _resumed(config, plan, old) if old else _started_afresh(plan, overwrite)
@@ -65,11 +65,15 @@ def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
     steps = Counters.of(newest, plan.rules.players).actor_steps
     earlier, launch = _launches.up_to(old["launches"], steps), _launch(plan, steps)
     history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
+    notices, is_repeat = [f"Changed {change}" for change in changes], _run_folder.is_repeat(plan.workdir, launch)
     if earlier and not _launches.has_steps_to_take(launch):
         _record.check_repeat(earlier[-1]["values"], launch["values"], steps)
-        changes, history["code"] = [], old.get("code", {})  # the code that it trained with
-    notices = [*plan.notices, *[f"Changed {change}" for change in changes]]
-    return dataclasses.replace(plan, record=plan.record | history, notices=tuple(notices))
+        notices, history["code"] = [], old.get("code", {})  # the code that it trained with
+    if is_repeat:
+        _record.check_evaluation(old, plan.record)
+        notices = ["This run has already finished, so its results stay as they are."]
+        plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, eval_episodes=0))
+    return dataclasses.replace(plan, record=plan.record | history, notices=(*plan.notices, *notices))
 
 
 def _started_afresh(plan: Plan, overwrite: bool) -> Plan:
@@ -142,7 +146,10 @@ def conclude(result: Result, interruption: _signals.Interruption, display: Displ
 
 def result(plan: Plan) -> Result:
     """How the launch ended. Call it while the folder is held."""
-    summary = Writer(plan.workdir, plan.record).own_summary()
+    writer = Writer(plan.workdir, plan.record)
+    summary = writer.own_summary()
+    if writer.is_repeat:
+        summary = _run_folder.read_summary(plan.workdir) | {"resumed_from_step": writer.launch["start_step"]}
     # A launch that was stopped before it changed anything has left the earlier summary in the folder.
     return _run_folder.as_result(plan.workdir, summary or _stand_in_summary(plan, "interrupted", None))
 

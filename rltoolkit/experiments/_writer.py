@@ -39,6 +39,7 @@ class Writer:
         record: What config.json is to hold. Its last launch is this one.
         is_in_place: Whether the folder's config.json is of this run.
         must_wait: Whether the folder holds another run's saved work, which may go only for a checkpoint of this one.
+        is_repeat: Whether the run had finished before this launch, which then leaves its record and summary alone.
     """
 
     def __init__(self, workdir: pathlib.Path, record: Mapping[str, Any]) -> None:
@@ -50,6 +51,7 @@ class Writer:
         self.inventory, found = _run_folder.inventory(workdir), _run_folder.record_if_any(workdir)
         self._has_config = found is not None
         self.is_in_place = self.must_wait = False
+        self.is_repeat = _run_folder.is_repeat(workdir, self.launch)
         if found and found["run_id"] != self.run_id:
             has_best = bool(Series(workdir, found["run_id"], BEST).folders())
             self.must_wait = has_best or _run_folder.has_saved(workdir, found)
@@ -132,9 +134,11 @@ class Writer:
             with _files.explained(workdir):
                 _files.make_folder(workdir)
             self.workdir, self.inventory, self._mark = workdir, _run_folder.inventory(workdir), None
-            self.is_in_place = self.must_wait = False
+            self.is_in_place = self.must_wait = self.is_repeat = False
 
     def _write(self, name: str, contents: Mapping[str, Any]) -> None:
+        if self.is_repeat:
+            return
         with self._lock:
             self.claim(self.workdir / name)
             _files.write_json(self.workdir / name, contents)

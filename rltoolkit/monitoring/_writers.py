@@ -25,19 +25,24 @@ def opener(path: str, flags: int) -> int:
     return os.open(path, flags, 0o644)
 
 
+def _partial(path: pathlib.Path) -> pathlib.Path:
+    """Where a file is written before it takes the place of the one at `path`."""
+    return path.with_name(f".{path.name}.partial")
+
+
 class JsonLines:
     """One JSON object a line. They are kept in memory, and written unbuffered while a file is open."""
 
     def __init__(self, kept: bytes) -> None:
-        self.contents, self._kept = bytearray(kept), len(kept)
+        self.contents = bytearray(kept)
         self._file: io.FileIO | None = None
 
     def open(self, path: pathlib.Path) -> None:
-        """A file that is there must start with the kept lines. Whatever follows them is cut off."""
-        there = self._kept if path.exists() else 0
-        self._file = io.FileIO(path, "ab", opener=opener)
-        self._file.truncate(there)
-        self._append(self.contents[there:])
+        """Replaces any file that is there. Writing into it would also change a copy that is a hard link to it."""
+        self._file = io.FileIO(_partial(path), "wb", opener=opener)
+        self._append(self.contents)
+        os.fsync(self._file.fileno())
+        os.replace(_partial(path), path)
 
     def write(self, line: Mapping[str, Any]) -> int:
         """Returns the size of all the lines."""
@@ -61,7 +66,8 @@ class Csv:
 
     def __init__(self, path: pathlib.Path) -> None:
         self._path, self._columns = path, ["actor_steps"]
-        self._file = self._start(path)
+        self._file = self._start(_partial(path))
+        os.replace(_partial(path), path)
 
     def write(self, line: Mapping[str, float]) -> None:
         if new := [key for key in line if key not in self._columns]:
@@ -80,7 +86,7 @@ class Csv:
         """Atomically: a reader sees the old columns or the new."""
         self._file.close()
         self._columns += new
-        partial = self._path.with_name(f".{self._path.name}.partial")
+        partial = _partial(self._path)
         self._file = self._start(partial)
         with open(self._path, encoding="utf-8", newline="") as narrow:
             csv.DictWriter(self._file, self._columns).writerows(csv.DictReader(narrow))

@@ -102,7 +102,9 @@ def _known_alike(runs: Sequence[Run]) -> list[list[Run]]:
         env_is_known = record.get("env_name") or code.get("environment_factory")
         networks_are_known = not record.get("custom_networks") or code.get("network_factory")
         agent_is_known = "agent" not in code or code["agent"]
-        key = [[each for each in code.values() if each], record.get("state"), run.earlier_values]
+        launches = record.get("launches", [])
+        earlier_code = [(each["end_step"], each["code"]) for each in launches if each.get("code") not in (None, code)]
+        key = [[each for each in code.values() if each], record.get("state"), run.earlier_values, earlier_code]
         is_known = env_is_known and networks_are_known and agent_is_known
         parts.setdefault(repr(key) if is_known else str(run.folder), []).append(run)
     alike = []

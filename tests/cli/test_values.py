@@ -69,7 +69,8 @@ def test_the_runs_values_do_not_turn_one_agent_into_another(words, command):
     shutil.copytree(FIXTURE.parent / "qr_dqn", "run")
     code, shown = command(words[0], "rainbow", "--workdir=run", *words[1:])
     assert code == 2
-    assert "is not one of rainbow: it has --agent.head=quantile" in shown
+    assert "is not one of rainbow" in shown
+    assert "--agent.head=quantile" in shown
 
 
 @pytest.mark.parametrize(

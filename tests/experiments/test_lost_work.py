@@ -15,7 +15,7 @@ import rltoolkit
 from rltoolkit import InputError, RunError, experiments
 from rltoolkit.agents import param
 from tests import toy
-from tests.commands import TINY, command
+from tests.commands import TINY, command, edit
 
 __all__ = ["command"]
 
@@ -171,6 +171,45 @@ def test_a_checkpoint_that_was_moved_away_and_linked_back_is_left_alone(run, tmp
     assert train(run, 400, keep_checkpoints=1).resumed_from_step == 300
     train(run, 500, keep_checkpoints=1)
     assert (toy.contents(archived), link.is_symlink()) == (before, True)
+
+
+def test_a_copy_that_shares_linked_checkpoints_with_its_original_is_refused(run, tmp_path):
+    disk = (run / "checkpoints").rename(tmp_path / "disk")
+    (run / "checkpoints").symlink_to(disk)
+    train(run, 400)
+    copy, before = shutil.copytree(run, tmp_path / "copy", symlinks=True), toy.contents(disk)
+    for overwrite in (False, True):
+        with pytest.raises(InputError, match="is a link to the checkpoints of the run in"):
+            train(copy, 500, overwrite)
+    assert toy.contents(disk) == before
+    shutil.rmtree(run)
+    assert train(copy, 500).resumed_from_step == 400
+
+
+def test_extending_a_copy_made_of_hard_links_leaves_the_original_alone(tmp_path):
+    train(tmp_path / "run", loggers=["csv"])
+    before = toy.contents(tmp_path / "run")
+    train(shutil.copytree(tmp_path / "run", tmp_path / "copy", copy_function=os.link), 200, loggers=["csv"])
+    assert toy.contents(tmp_path / "run") == before
+
+
+def test_a_users_file_with_the_name_of_a_checkpoints_part_is_no_damage(tmp_path):
+    mine = write(tmp_path, "checkpoints/checkpoint_000001/policy.safetensors")
+    assert [train(tmp_path, steps, keep_checkpoints=1).resumed_from_step for steps in (100, 200)] == [0, 100]
+    assert are_untouched(mine)
+
+
+def test_a_file_named_checkpoints_is_refused_before_training(tmp_path):
+    write(tmp_path, "checkpoints")
+    with pytest.raises(InputError, match="is a file, where the run needs a folder"):
+        train(tmp_path)
+
+
+@pytest.mark.parametrize("damage", [{"launches": None}, {"launches": [{}]}, {"probe": None}])
+def test_a_damaged_history_in_the_config_is_named(damage, run):
+    edit(run / "config.json", **damage)
+    with pytest.raises(InputError, match=r"(launches|probe).* damaged"):
+        train(run, 400)
 
 
 def test_only_whole_checkpoints_count_as_kept(run):

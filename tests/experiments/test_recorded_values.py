@@ -64,13 +64,37 @@ def test_a_finished_run_is_not_credited_with_values_that_it_never_trained_with(c
     assert first["values"]["agent"]["learning_rate"] > second["values"]["agent"]["learning_rate"] == 0
 
 
-def test_a_finished_run_may_be_evaluated_again_but_not_shortened_or_given_more_envs(tmp_path):
-    train(tmp_path, 100)
-    for change, message in [({"steps": 80}, "max_num_actor_steps: 100 -> 80"), ({"num_envs": 2}, "num_envs: .* -> 2")]:
-        with pytest.raises(InputError, match=message):
+def test_repeating_a_finished_run_changes_none_of_its_results(tmp_path):
+    def results():
+        return {path: data for path, data in toy.contents(tmp_path).items() if path.suffix in (".json", ".jsonl")}
+
+    score = train(tmp_path, 100, loggers=[]).eval_return_mean
+    before = results()
+    for change in [{"steps": 80}, {"num_envs": 2}, {"eval_episodes": 0}]:
+        with pytest.raises(InputError, match=f"{next(iter(change))}: .* -> "):
             train(tmp_path, **{"steps": 100, **change})
-    assert len(train(tmp_path, 100, eval_episodes=3).summary["eval_returns"]) == 3
-    assert len(toy.record(tmp_path)["launches"]) == 1
+    again = train(tmp_path, 100, loggers=[], factory=lambda seed: toy.Env(length=3))
+    assert (again.status, again.eval_return_mean, results()) == ("finished", score, before)
+    again = experiments.run_distributed(toy.config(tmp_path, steps=100), 1, launcher="processes")
+    assert (again.status, again.summary) == ("finished", toy.summary(tmp_path) | {"resumed_from_step": 100})
+    assert {path for path, data in results().items() if data != before[path]} == {pathlib.Path("run_files.json")}
+
+
+def test_plot_does_not_pool_a_run_that_began_in_another_env(command, tmp_path):
+    def short(seed):
+        return toy.Env(length=3)
+
+    for seed, first in enumerate([short, short, lambda seed: toy.Env()]):
+        for steps, factory in [(60, first), (120, short)]:
+            train(tmp_path / f"runs/seed_{seed}", steps, factory=factory, seed=seed)
+    assert command("plot", "runs", "--output=plot.svg")[0] == 0
+    assert [f"seed_{seed}" in (tmp_path / "plot.svg").read_text() for seed in range(3)] == [True, False, True]
+
+
+def test_one_form_of_dqn_does_not_go_on_as_another(command):
+    shutil.copytree(FORMAT_1 / "rainbow", "run")
+    code, shown = command("train", "apex", "--workdir=run", "--num_steps=200")
+    assert (code, "is not one of apex" in shown) == (2, True)
 
 
 def test_a_finished_run_of_format_1_is_not_credited_with_other_values_either(command):
