@@ -39,7 +39,16 @@ def with_fault(tmp_path, action, at_step=300, steps=3000, pause=0.0, **settings)
 @pytest.mark.parametrize("launch_type", LAUNCH_TYPES)
 def test_the_step_limit_ends_a_run_whose_actors_wait_on_replay(tmp_path, launch_type, capfd, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")  # which must not capture calls between nodes
-    config = toy.config(tmp_path, steps=3000, agent=toy.Tally(samples_per_insert=8.0, max_replay_size=500))
+
+    def factory(seed, env_index, evaluation):
+        def wait_for_another_actor(steps):
+            if steps == 0 and not evaluation:
+                (tmp_path / f"acting_{env_index}").touch()
+                toy.wait_until(lambda: len(list(tmp_path.glob("acting_*"))) > 1)
+
+        return toy.Env(on_step=wait_for_another_actor)
+
+    config = toy.config(tmp_path, factory, 3000, toy.Tally(samples_per_insert=8.0))
     result = experiments.run_distributed(config, 3, lp_launch_type=launch_type)
     assert (result.status, result.actor_steps, result.learner_steps) == ("finished", 3000, 8 * (3000 - 16) // 32 * 4)
     assert (result.launcher, result.replay, result.eval_return_mean) == (*DEFAULTS, 10)
