@@ -4,10 +4,13 @@ import json
 import os
 import re
 import subprocess
+from unittest import mock
 
 import psutil
+import pytest
 
 from benchmarks import chaos, cluster_hosts
+from rltoolkit import InputError, experiments
 from tests import toy
 from tests.cluster.isolation import isolated_test
 
@@ -27,7 +30,7 @@ import sys
 sys.path.append(sys.path.pop(0))  # or secrets.py would hide Python's own
 import functools, json, os
 import world
-from rltoolkit import cli, experiments
+from rltoolkit import experiments
 from tests import toy
 
 class Token:
@@ -44,8 +47,7 @@ class Logger:
 
 config = toy.config("run", world.make, 10**6, toy.Tally(max_lag=2), stall_timeout=30, eval_episodes=0,
                     logger_factories=[functools.partial(Logger, Token())])
-with cli._exit.exit_codes():
-    experiments.run_distributed(config, int(sys.argv[2]), ray_address=sys.argv[1])
+experiments.run_distributed(config, 2, ray_address=sys.argv[1])
 """
 
 
@@ -70,18 +72,20 @@ def test_a_run_spans_hosts_keeps_its_secrets_and_outlives_a_host(tmp_path):
     command, options = toy.script(tmp_path, TRAIN)
     options["env"] |= {"WANDB_MODE": "offline", "WANDB_API_KEY": "the launcher's"}
 
-    def refusal(actors, **variables):
-        env = {name: value for name, value in (options["env"] | variables).items() if value is not None}
-        done = subprocess.run([*command, cluster.address, actors], env=env, capture_output=True, text=True)
-        assert (done.returncode, run.exists()) == (2, False), done.stderr
-        return done.stderr
+    def refuses(actors, token, message):
+        with mock.patch.dict(os.environ, HOME=str(tmp_path)), pytest.raises(InputError, match=message):
+            del os.environ["RAY_AUTH_TOKEN"]
+            if token:
+                os.environ["RAY_AUTH_TOKEN"] = token
+            experiments.run_distributed(toy.config(run), actors, ray_address=cluster.address)
+        assert not run.exists()
 
-    assert "needs its token" in refusal("2", RAY_AUTH_TOKEN="not the token")
-    assert "needs its token" in refusal("2", RAY_AUTH_TOKEN=None, HOME=str(tmp_path))
-    assert re.search(r"no host has 1 CPU left for actor_\d", refusal("9"))
+    refuses(2, "not the token", "needs its token")
+    refuses(2, None, "needs its token")
+    refuses(9, os.environ["RAY_AUTH_TOKEN"], r"no host has 1 CPU left for actor_\d")
 
     with open("output", "w") as output:
-        launcher = subprocess.Popen([*command, cluster.address, "2"], stdout=output, stderr=output, **options)
+        launcher = subprocess.Popen([*command, cluster.address], stdout=output, stderr=output, **options)
 
     def said(words):
         assert launcher.poll() is None, (tmp_path / "output").read_text()

@@ -71,7 +71,7 @@ def test_it_restarts_an_actor_stays_private_and_leaves_nothing_when_killed(tmp_p
 
 @isolated_test
 def test_no_process_outlives_a_run_whose_head_is_killed(tmp_path):
-    command, options = toy.script(tmp_path, TRAIN)
+    command, options = toy.script(tmp_path, TRAIN.replace("eval_episodes=0", "eval_episodes=0, replay='embedded'"))
     before = set(psutil.process_iter())
     with open("output", "w") as output:
         launcher = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, stderr=output, **options)
