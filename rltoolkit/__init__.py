@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from rltoolkit.environment_loop import EnvironmentLoop
     from rltoolkit.experiments import load_policy
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 __all__ = ["EnvironmentLoop", "InputError", "RunError", "TimestepError", "load_policy"]
 
 

@@ -39,22 +39,24 @@ def with_fault(tmp_path, action, at_step=300, steps=3000, pause=0.0, **settings)
 @pytest.mark.parametrize("launch_type", LAUNCH_TYPES)
 def test_the_step_limit_ends_a_run_whose_actors_wait_on_replay(tmp_path, launch_type, capfd, monkeypatch):
     monkeypatch.setenv("http_proxy", "http://127.0.0.1:9")  # which must not capture calls between nodes
-
-    def factory(seed, env_index, evaluation):
-        def wait_for_another_actor(steps):
-            if steps == 0 and not evaluation:
-                (tmp_path / f"acting_{env_index}").touch()
-                toy.wait_until(lambda: len(list(tmp_path.glob("acting_*"))) > 1)
-
-        return toy.Env(on_step=wait_for_another_actor)
-
-    config = toy.config(tmp_path, factory, 3000, toy.Tally(samples_per_insert=8.0))
+    config = toy.config(tmp_path, steps=3000, agent=toy.Tally(samples_per_insert=8.0, max_replay_size=500))
     result = experiments.run_distributed(config, 3, lp_launch_type=launch_type)
     assert (result.status, result.actor_steps, result.learner_steps) == ("finished", 3000, 8 * (3000 - 16) // 32 * 4)
     assert (result.launcher, result.replay, result.eval_return_mean) == (*DEFAULTS, 10)
     assert toy.saved(tmp_path).counters["players"][0]["learner_steps"] == result.learner_steps
-    assert np.unique(toy.saved_replay(tmp_path)["extras/rank"]).tolist() != [0]
     assert capfd.readouterr().err == ""
+
+
+def test_each_actor_has_a_rank_of_its_own(tmp_path):
+    def factory(seed, env_index):
+        def wait_for_the_other(steps):
+            (tmp_path / f"acting_{env_index}").touch()
+            toy.wait_until(lambda: len(list(tmp_path.glob("acting_*"))) == 2)
+
+        return toy.Env(on_step=wait_for_the_other)
+
+    experiments.run_distributed(toy.config(tmp_path / "run", factory, 1000, eval_episodes=0), 2)
+    assert np.unique(toy.saved_replay(tmp_path / "run")["extras/rank"]).tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(
