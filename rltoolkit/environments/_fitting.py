@@ -16,15 +16,13 @@ from rltoolkit.environments._batched import BatchedEnvironment
 from rltoolkit.environments._spaces import as_action
 from rltoolkit.specs import IDLE, ArraySpec, EnvironmentSpec, Step, Tree
 
+_PROBE_STEPS = 30
+
 
 def choose_spec(env: BatchedEnvironment) -> EnvironmentSpec:
-    """The spec of a new run. If an observation may need an offset, the env is reset to find it."""
+    """The spec of a new run. If an observation may need an offset, the env is played briefly to find it."""
     specs = tree.flatten(env.spec.observations)
-    firsts = [None] * len(specs)
-    if any(map(_offsets.is_wide, specs)):
-        step = env.reset()
-        slot = np.argmax(step.step_type != IDLE)
-        firsts = [leaf[slot] for leaf in _leaves(env.spec.observations, step.observation, (env.num_envs,))]
+    firsts = _first_observations(env) if any(map(_offsets.is_wide, specs)) else [None] * len(specs)
     narrowed = [_offsets.narrow_spec(spec, _offsets.choose(spec, x)) for spec, x in zip(specs, firsts, strict=True)]
     actions = tree.map_structure(_without_false_limits, env.spec.actions)
     return EnvironmentSpec(unflatten(env.spec.observations, narrowed), actions, env.spec.frame_stack)
@@ -99,6 +97,42 @@ class _Fitted(BatchedEnvironment):
             narrowed.append(_offsets.narrow(spec, values, label))
         self._steps_to_watch -= 1
         return Step(step.step_type, step.reward, step.discount, unflatten(specs, narrowed))
+
+
+def _first_observations(env: BatchedEnvironment) -> list[np.ndarray]:
+    """Each leaf's values [T, ...] after a reset, and over a few steps too if one of them is large."""
+
+    def reported(step: Step) -> list[np.ndarray]:
+        leaves = _leaves(env.spec.observations, step.observation, (env.num_envs,))
+        return [leaf[np.not_equal(step.step_type, IDLE)] for leaf in leaves]
+
+    step = env.reset()
+    seen = [reported(step)]
+    pairs = zip(tree.flatten(env.spec.observations), seen[0], strict=True)
+    if any(_offsets.is_wide(spec) and np.any(np.abs(values) >= _offsets.FAR) for spec, values in pairs):
+        for _ in range(_PROBE_STEPS):
+            step = env.step(_legal_action(env, step.observation))
+            seen.append(reported(step))
+    return [np.concatenate(values) for values in zip(*seen, strict=True)]
+
+
+def _legal_action(env: BatchedEnvironment, observation: Tree) -> Tree:
+    """The first category that any mask allows, and the quantity nearest to 0."""
+    mask = None
+    if _masks.has_mask(observation):
+        mask = np.concatenate(
+            [np.reshape(part, (env.num_envs, -1)) for part in tree.flatten(observation[_masks.KEY])], 1
+        )
+    leaves = []
+    for spec in tree.flatten(env.spec.actions):
+        low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
+        values = np.tile(low if spec.discrete else np.clip(0, low, high), (env.num_envs, 1)).astype(spec.dtype)
+        if spec.discrete and mask is not None:
+            for element, count in enumerate(high.astype(int) - low.astype(int) + 1):
+                values[:, element] += mask[:, :count].argmax(axis=1).astype(spec.dtype)
+                mask = mask[:, count:]
+        leaves.append(values.reshape(env.num_envs, *spec.shape))
+    return unflatten(env.spec.actions, leaves)
 
 
 def _leaves(specs: Tree, observation: Tree, leading: tuple[int, ...]) -> list[np.ndarray]:

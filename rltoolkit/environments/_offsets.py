@@ -1,6 +1,6 @@
 """Narrows observations to the 32 bits that networks compute in, without losing their signal.
 
-As float32, 1.7e9 and 1.7e9 + 1 are the same number. So a run subtracts an offset from each element that starts far
+As float32, 1.7e9 and 1.7e9 + 1 are the same number. So a run subtracts an offset from each element that stays far
 from 0. It chooses the offsets once and stores them in its spec, so that every node and every later use agree.
 """
 
@@ -11,7 +11,7 @@ from rltoolkit._arrays import conform
 from rltoolkit._errors import TimestepError
 from rltoolkit.specs import Array, ArraySpec, Tree
 
-_FAR = 2**16  # from here on, neighbouring float32 values are about 0.01 or more apart
+FAR = 2**10  # from here on, neighbouring float32 values are about 0.0001 or more apart
 _TOO_FAR = 2**24  # from here on, they are 2 or more apart
 
 
@@ -20,14 +20,20 @@ def is_wide(spec: ArraySpec) -> bool:
     return not spec.discrete and spec.dtype.itemsize >= (8 if spec.dtype.kind == "f" else 4)
 
 
-def choose(spec: ArraySpec, first: Array) -> Array | None:
-    """The offset of one leaf, given a first observation of it."""
+def choose(spec: ArraySpec, seen: Array) -> Array | None:
+    """The offset of one leaf, given its first observations [T, ...].
+
+    It is the value nearest to 0, so it brings them all nearer, and a large value that stands for "no reading" is
+    not taken. An element gets one only if float32 cannot count in ones there, or if it varies in its last digits alone.
+    """
     if spec.discrete:
         return spec.minimum if np.any(np.abs(spec.minimum) >= _TOO_FAR) else None
     if not is_wide(spec):
         return None
-    first = np.asarray(first, float)
-    return np.where(np.isfinite(first) & (np.abs(first) >= _FAR), np.trunc(first), 0)
+    seen = np.where(np.isfinite(seen), seen, 0).astype(float)
+    nearest, spread = np.clip(0, seen.min(axis=0), seen.max(axis=0)), np.ptp(seen, axis=0)
+    varies_little = (np.abs(nearest) >= FAR) & (spread > 0) & (spread < np.abs(nearest) / FAR)
+    return np.where(varies_little | (np.abs(nearest) >= _TOO_FAR), np.trunc(nearest), 0)
 
 
 def narrow_spec(spec: ArraySpec, offset: Array | None) -> ArraySpec:
@@ -97,6 +103,6 @@ class SignalWatch:
         if lost.any():
             raise TimestepError(
                 f"{self._label} varies by only {spread[lost][0]:g} around {(self._highest + self._offset)[lost][0]:g}, "
-                "and float32 cannot show that. A run subtracts the value that it finds after the first reset, but this "
-                "one is far from it. Make the env subtract the large part, or give it from the first reset on."
+                "and float32 cannot show that. A run subtracts a large value only if all its first observations have "
+                "it. Make the env subtract the large part, or give it from the first reset on."
             )

@@ -202,6 +202,30 @@ def test_float64_values_in_a_float32_space_keep_their_signal(tmp_path):
     assert seen == {1.7e9, 1.7e9 + 1}
 
 
+@pytest.mark.parametrize(
+    ("first", "base", "gap", "offset"),
+    [(99_999, 0, 1, 0), (1e9, 0, 1, 0), (99_999, 99_999, 0, 0), (6e4, 6e4, 1e-3, 6e4), (-2e9, -1.7e9, -1, -1.7e9)],
+)
+def test_an_offset_suits_the_steps_and_not_only_the_reset(first, base, gap, offset, tmp_path):
+    random, space = np.random.default_rng(0), spaces.Box(-np.inf, np.inf, (1,), np.float64)
+    train(tmp_path, lambda seed: Shows(space, [first], lambda: base + gap * random.integers(2, size=1)), 300)
+    assert rltoolkit.load_policy(tmp_path, agent=toy.Tally()).spec.observations.offset == offset
+
+
+def test_the_steps_that_look_for_an_offset_keep_to_the_mask(tmp_path):
+    class Masked(Shows):
+        action_space = spaces.MultiDiscrete([2, 3], start=[1, 5])
+
+        def action_masks(self):
+            return [False, True, False, False, True]
+
+        def step(self, action):
+            raise LookupError(f"played {action.tolist()}")
+
+    with pytest.raises(LookupError, match=r"played \[2, 7\]"):
+        train(tmp_path, lambda seed: Masked(spaces.Box(0, np.inf, (1,), np.float64), [1e9], [1e9]))
+
+
 def test_a_cue_that_no_offset_can_keep_is_refused(tmp_path):
     random, space = np.random.default_rng(0), spaces.Box(0, np.inf, (1,), np.float64)
     with pytest.raises(TimestepError, match=r"varies by only 1 around 1.7e\+09"):
