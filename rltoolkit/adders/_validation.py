@@ -9,6 +9,7 @@ from rltoolkit._arrays import check_categories, conform, flatten_like, named_lea
 from rltoolkit._errors import TimestepError
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 
+_LARGEST_REWARD = 1e19  # the square of a much larger one, as in a loss, overflows float32
 _BETWEEN, _DURING, _WRONG = 0, 1, 2
 _NEXT_STATE = np.full((2, 256), _WRONG, np.uint8)  # by state and step type
 _NEXT_STATE[_BETWEEN, [FIRST, IDLE]] = _DURING, _BETWEEN
@@ -100,6 +101,8 @@ def _quick_test(name: str, spec: ArraySpec, num_envs: int) -> Callable[[np.ndarr
     if name == "discount":
         usual = np.ones(num_envs, np.float32).tobytes()
         return lambda array: array.tobytes() == usual or all(0 <= value <= 1 for value in set(array.tolist()))
+    if name == "reward":
+        return lambda array: all(abs(value) <= _LARGEST_REWARD for value in set(array.tolist()))
     if spec.discrete and not spec.shape:
         low, high = int(spec.minimum), int(spec.maximum)
         return lambda array: low <= min(values := array.tolist()) and max(values) <= high
@@ -124,6 +127,11 @@ def _check_each_slot(name: str, spec: ArraySpec, array: np.ndarray, step_type: n
             continue  # it reports nothing, so its values are only filling
         if spec.discrete:
             check_categories(spec, np.asarray(values), label)
+        elif name == "reward" and abs(values) > _LARGEST_REWARD:
+            raise TimestepError(
+                f"{label} is {values:g}, whose square overflows float32, so no update could learn from it. "
+                "Give a reward that is nearer to the others in size."
+            )
         elif name == "discount" and not 0 <= values <= 1:
             raise TimestepError(
                 f"{label} is {values:g}, which is outside [0, 1]. Make the env give 0 where an episode terminates, "

@@ -17,6 +17,7 @@ class PlayerCounters:
     skipped_in_a_row: int = 0
     recent_updates: float = 0.0  # a count in which older updates weigh less
     recent_skipped: float = 0.0  # the part of that count that was not finite
+    recurring_skips: float = 0.0  # the same, with a longer memory
     steps_behind: float = 0.0  # env steps of the run that its learner has yet to learn from
     max_priority: float = 1.0
     debt: float = 0.0

@@ -10,6 +10,7 @@ from rltoolkit.experiments._population._rules import reward_weights
 _LONGEST_STREAK = 20  # of skipped updates
 _LARGEST_SHARE = 0.2  # of skipped updates. They are no random sample, so the rest give a biased policy
 _MEMORY = 200  # about how many updates count as recent
+_MOST_SKIPS, _LONG_MEMORY = 50, 10_000  # more skips, within about so many updates, are no passing accident
 _LARGEST_STALE_SHARE = 0.5
 _PATIENCE = 1_000  # steps of every env within which the key of each reward weight must turn up
 _ADVICE = "None of them was applied. Lower the learning rate, or scale rewards and observations."
@@ -19,6 +20,7 @@ def count_updates(member: PlayerCounters, applied: Sequence[bool]) -> None:
     decay = (1 - 1 / _MEMORY) ** len(applied)
     member.recent_updates = decay * member.recent_updates + len(applied)
     member.recent_skipped = decay * member.recent_skipped + applied.count(False)
+    member.recurring_skips = (1 - 1 / _LONG_MEMORY) ** len(applied) * member.recurring_skips + applied.count(False)
     for each in applied:
         member.skipped_in_a_row = 0 if each else member.skipped_in_a_row + 1
 
@@ -33,6 +35,11 @@ def check_updates(members: Sequence[PlayerCounters]) -> None:
         raise RunError(f"{streak} updates in a row had a loss or gradient that was not finite. {_ADVICE}")
     if all(skips_too_many(member) and member.recent_updates > _MEMORY / 2 for member in members):
         raise _skipping_error(members[0])
+    if all(member.recurring_skips > _MOST_SKIPS for member in members):
+        raise RunError(
+            f"Over {_MOST_SKIPS} of the recent updates were skipped because their loss or gradient was not finite, and "
+            f"it keeps happening, so the policy ignores part of what happened. {_ADVICE}"
+        )
 
 
 def check_reward_terms(plan: Plan, counters: Counters, steps: int | None = None) -> None:

@@ -121,6 +121,8 @@ class Ledger:
     def remarks(self) -> list[str]:
         """How a finished run could have used its steps better. Its results hold."""
         found = []
+        if skipped := sum(member.skipped_updates for member in self._members):
+            found.append(f"{skipped:,} updates were skipped because their loss or gradient was not finite.")
         if self.stale_fraction > 0.1:
             found.append(f"{self.stale_fraction:.0%} of the steps were too stale to learn from. Raise max_lag.")
         if len(self._members) > 1 and self._plan.rules.fraction and not self.counters.copies:

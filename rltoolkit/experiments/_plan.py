@@ -90,6 +90,14 @@ class Plan:
         return math.ceil(self.turn_steps / self.table.windows.stride / self.rules.members)
 
     @property
+    def steps_to_refill(self) -> int:
+        """The fewest env steps with which a resumed run can make an update. A queue starts empty."""
+        if not self.table.is_queue:
+            return 1
+        unrolls = math.ceil(self.learner_windows / self.lanes()) * self.lanes()  # an actor's unrolls end together
+        return self.rules.members * unrolls * self.table.windows.length
+
+    @property
     def saves_replay(self) -> bool:
         """A queue's contents would be stale after a restart."""
         return self.settings.checkpoint_replay and not self.table.is_queue

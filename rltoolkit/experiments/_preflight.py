@@ -118,13 +118,19 @@ def _check_sizes(plan: Plan) -> None:
 
 def _check_length(plan: Plan, agent: Agent) -> None:
     """Refuses a run that would end before every member has made an update."""
-    table = plan.table
+    table, steps = plan.table, plan.settings.max_num_actor_steps
+    actors = min(plan.num_actors, math.ceil(steps / plan.turn_steps))  # those that get a turn
     windows = table.min_size + math.ceil(plan.learner_windows / table.samples_per_insert)
     if table.is_queue:  # all of an actor's unrolls end together
         windows = math.ceil(windows / plan.lanes()) * plan.lanes()
+    elif plan.replay == "reverb":  # each actor holds windows back until they fill an item
+        from rltoolkit.replay._reverb_native import Layout  # which needs Reverb's protobuf
+
+        per_item = Layout(table, plan.schema).per_item
+        windows = math.ceil(windows / per_item) * per_item + (actors - 1) * (per_item - 1)
     stride = 1 if isinstance(table.windows, Episodes) else table.windows.stride  # an episode may be short
-    unfinished = plan.num_slots * (table.windows.length - table.windows.stride)  # steps whose windows are still open
-    needed, steps = plan.rules.members * (windows * stride + unfinished), plan.settings.max_num_actor_steps
+    unfinished = actors * plan.lanes() * (table.windows.length - table.windows.stride)  # steps in open windows
+    needed = plan.rules.members * (windows * stride + unfinished)
     if steps < needed:
         causes = ["unroll_length", "batch_size"] if table.is_queue else ["min_replay_size"]
         own = [name for name in causes if hasattr(agent, name)]

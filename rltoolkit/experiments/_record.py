@@ -118,15 +118,15 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> 
     return changes
 
 
-def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], steps: int) -> None:
-    """For a launch with no steps left to take: refuses values that it would record without ever training with them."""
+def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], steps: int, needed: int) -> None:
+    """For a launch that ends before step `needed`, with no update: refuses values that it would never train with."""
     old = {name: value for name, value in trained_with.items() if not _NOT_TRAINING.fullmatch(name)}
     new = {name: given.get(name) for name in old}
     new["agent"] = {name: given["agent"].get(name, value) for name, value in old["agent"].items()}
     if changes := differences(old, new):
         raise InputError(
             f"The run in this folder has already taken {steps:,} steps, so nothing would train with these values:\n"
-            f"{_listed(changes)}\nTo go on with them, ask for more steps than that. "
+            f"{_listed(changes)}\nTo go on with them, ask for at least {needed:,} steps. "
             "To start again, choose another workdir or pass --overwrite."
         )
 

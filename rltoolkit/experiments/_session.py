@@ -66,8 +66,10 @@ def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
     earlier, launch = _launches.up_to(old["launches"], steps), _launch(plan, steps)
     history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
     notices, is_repeat = [f"Changed {change}" for change in changes], _run_folder.is_repeat(plan.workdir, launch)
+    needed = steps + plan.steps_to_refill
+    if earlier and plan.settings.max_num_actor_steps < needed:
+        _record.check_repeat(earlier[-1]["values"], launch["values"], steps, needed)
     if earlier and not _launches.has_steps_to_take(launch):
-        _record.check_repeat(earlier[-1]["values"], launch["values"], steps)
         notices, history["code"] = [], old.get("code", {})  # the code that it trained with
     if is_repeat:
         _record.check_evaluation(old, plan.record)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit import InputError, RunError, cli, experiments, replay
+from rltoolkit import InputError, RunError, TimestepError, cli, experiments, replay
 from rltoolkit.agents import Adam, Update, dqn, impala, ppo, r2d2
 from tests import toy
 
@@ -23,16 +23,36 @@ def poisoned(every, start=0):
 
 
 @pytest.mark.newest
-def test_a_run_fails_when_a_rare_huge_reward_spoils_many_updates(tmp_path):
+def test_a_rare_reward_that_no_update_could_learn_from_stops_the_run(tmp_path):
     class Gamble(toy.Env):
         def step(self, action):
             observation, *_ = super().step(action)
             return observation, (1.0, 2.0 if self.np_random.random() > 0.02 else -1e30)[action], True, False, {}
 
     agent = dqn.DQN(hidden_sizes=(8,), min_replay_size=500, num_sgd_steps_per_step=1)
-    with pytest.raises(RunError, match="of the recent updates were skipped"):
+    with pytest.raises(TimestepError, match=r"is -1e\+30, whose square overflows"):
         experiments.run_experiment(toy.config(tmp_path, lambda seed: Gamble(), 3000, agent))
-    assert toy.summary(tmp_path)["status"] == "failed"
+
+
+def test_a_small_share_of_skips_that_keeps_recurring_fails_the_run(tmp_path):
+    with pytest.raises(RunError, match="it keeps happening"):
+        experiments.run_experiment(toy.config(tmp_path, poisoned(100), 8000))
+
+
+def test_a_passing_skip_is_named_in_the_final_report(tmp_path, capsys):
+    config = toy.config(tmp_path, poisoned(100), 500)
+    skipped = experiments.run_experiment(config).summary["skipped_updates"]
+    assert f"{skipped} updates were skipped" in capsys.readouterr().err
+
+
+def test_an_extension_too_short_for_one_update_is_refused(tmp_path):
+    def train(steps):
+        return experiments.run_experiment(toy.config(tmp_path, steps=steps, agent=toy.Tally(max_lag=0), num_envs=8))
+
+    first = train(128)
+    with pytest.raises(InputError, match=rf"(?s)nothing would train.*at least {first.actor_steps + 64} steps"):
+        train(150)
+    assert train(first.actor_steps + 64).learner_steps > first.learner_steps
 
 
 def test_skipping_that_starts_late_stops_the_run(tmp_path):
@@ -128,6 +148,14 @@ def test_a_run_too_short_for_one_update_is_refused_before_launch(tmp_path, agent
     with pytest.raises(InputError, match=f"first update, which needs {needed}\\. .*num_steps.* {advice}"):
         experiments.run_experiment(toy.config(tmp_path / "run", steps=50, agent=agent, **settings))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.launchpad
+def test_the_length_that_a_run_needs_counts_the_windows_that_reverb_packs(tmp_path):
+    agent = toy.Tally(min_replay_size=4, updates_per_step=1)
+    with pytest.raises(InputError, match="first update, which needs 25"):
+        experiments.run_experiment(toy.config(tmp_path, steps=20, agent=agent, replay="reverb"))
+    assert experiments.run_experiment(toy.config(tmp_path, steps=25, agent=agent, replay="reverb")).learner_steps
 
 
 def test_a_run_whose_episodes_turn_out_too_long_for_an_update_fails(tmp_path):

@@ -131,7 +131,7 @@ class Selection:
         own = self._players[player]
         own.version = own.copied_at = version
         own.results, own.standing = [], None
-        own.skipped_in_a_row, own.recent_updates, own.recent_skipped = 0, 0.0, 0.0
+        own.skipped_in_a_row, own.recent_updates, own.recent_skipped, own.recurring_skips = 0, 0.0, 0.0, 0.0
 
     def _rank(self) -> dict[int, Standing]:
         """Best first. A member with no new episode keeps its standing, unless others have new ratings."""
