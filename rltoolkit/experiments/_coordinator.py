@@ -138,8 +138,9 @@ class Coordinator:
             counters, every = self._counters, self._settings.eval_every
             if self._final_evaluation:
                 return self._final_evaluation
-            due = every and counters.actor_steps // every > counters.evaluated_at // every
-            if due and counters.actor_steps < self._settings.max_num_actor_steps:
+            if counters.actor_steps >= self._settings.max_num_actor_steps:
+                return Waiting("the last checkpoint", pause=0.005)
+            if every and counters.actor_steps // every > counters.evaluated_at // every:
                 return self._ledger.turn(member=counters.best_member)
             return Waiting("the next evaluation", pause=0.1)
 

@@ -17,7 +17,7 @@ from rltoolkit.launch._signals import Interruption
 from rltoolkit.launch._watchdog import describe_hang
 
 GRAPH = "graph"  # the key under which restarts of the whole graph are counted
-_TICK, _LEADER_POLL, _POLL = 0.05, 0.15, 0.5
+_TICK, _LEADER_POLL, _POLL = 0.05, 0.09, 0.5
 _SLOW_PLACEMENT = 15  # seconds after which a node is taken to be waiting for room
 
 
@@ -137,7 +137,7 @@ class Supervisor:
         raise TimeoutError
 
     def _poll(self) -> None:
-        time.sleep(_TICK)
+        self._ask_for_health()
         now = self._polled_at = _clock.now()
         for name, node in self._nodes.items():
             node.lack = self._workers.lack(name)
@@ -152,12 +152,20 @@ class Supervisor:
                 node.question = None
             if node.health and node.health.interrupted:
                 self._interruption.number = self._interruption.number or signal.SIGINT
-            period = _TICK if not node.started else _LEADER_POLL if node is self._leader else _POLL
-            if not node.question and now - node.asked_at > period:
-                node.question, node.asked_at = self._workers.ask(name, request("_health"), 5), now
         if self._leader.started and not self._is_silent(self._leader):
             with contextlib.suppress(TimeoutError):
                 self._show(self)
+
+    def _ask_for_health(self) -> None:
+        """After a tick, asks the nodes whose turn it is, and gives them a moment to answer."""
+        time.sleep(_TICK)
+        now, questions = _clock.now(), []
+        for name, node in self._nodes.items():
+            period = 0 if not node.started else _LEADER_POLL if node is self._leader else _POLL
+            if not (node.lack or node.question) and now - node.asked_at > period:
+                node.question, node.asked_at = self._workers.ask(name, request("_health"), 5), now
+                questions.append(node.question)
+        concurrent.futures.wait(questions, _TICK)
 
     def _announce_lack(self, node: _Watch) -> None:
         # At first many processes start at once, and slowly.
