@@ -131,9 +131,10 @@ def costs(arguments: argparse.Namespace) -> None:
 
 
 def _call_costs() -> dict[str, float]:
-    from rltoolkit.launch import _janitor, _ray_session
+    from rltoolkit.launch.ray import connection
+    from rltoolkit.system import janitor
 
-    with _janitor.guard(), _ray_session.connect(None, 120):
+    with janitor.guard(), connection.connect(None, 120):
         import ray
 
         @ray.remote(max_concurrency=8, enable_task_events=False)

@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import sys
 
-from rltoolkit.launch._ray_daemon import new_token
+from rltoolkit.launch.ray.daemon import new_token
 
 HEAD_HOST = "192.0.2.1"
 CENTRAL_CPUS = 1  # what the nodes other than actors ask for: one for the learner
@@ -22,10 +22,11 @@ _UNSHARE = ["unshare", *["--map-root-user"] * (os.getuid() != 0), "--net", "--ut
 # The head or a worker, until its standard input ends.
 _RAY = """
 import sys
-from rltoolkit.launch import _janitor, _ray_daemon
+from rltoolkit.system import janitor
+from rltoolkit.launch.ray.daemon import Daemon
 address, head, cpus = sys.argv[1:]
-with _janitor.guard():
-    print(_ray_daemon.Daemon(address, {}, head, int(cpus)).await_start(120), flush=True)
+with janitor.guard():
+    print(Daemon(address, {}, head, int(cpus)).await_start(120), flush=True)
     sys.stdin.read()
 """
 

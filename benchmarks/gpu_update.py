@@ -10,9 +10,10 @@ import jax
 import numpy as np
 
 from rltoolkit import EnvironmentLoop, adders, agents, cli, environments, replay
-from rltoolkit.agents import _jax, _registry
-from rltoolkit.agents._actor import Actor
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import registry
+from rltoolkit.core.actor import Actor
+from rltoolkit.core.model import Model
+from rltoolkit.core.xla import jax_utils
 
 WINDOWS = 16
 
@@ -38,8 +39,8 @@ def change(model: Model, state, batch: replay.Batch, device) -> np.ndarray:
 def main(name: str, env_name: str = "") -> None:
     flags = cli.parse_flags(name, [f"--env_name={env_name}"] if env_name else [])
     env = environments.to_batched(environments.NamedEnvironment(flags.env_name)(seed=0), seed=0)
-    model = Model(_registry.agent_class(name)(**flags.hyperparameters), env.spec, None)
-    state = jax.device_get(jax.jit(model.init)(_jax.key_data(0)))
+    model = Model(registry.agent_class(name)(**flags.hyperparameters), env.spec, None)
+    state = jax.device_get(jax.jit(model.init)(jax_utils.key_data(0)))
     batch = experience(model, state, env)
     expected, errors = change(model, state, batch, jax.devices("cpu")[0]), {}
     for precision in ("default", "float32"):

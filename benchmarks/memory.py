@@ -24,7 +24,7 @@ import psutil
 from chaos import NODES, node_pid, steps_so_far
 
 from rltoolkit import adders, environments, replay, specs
-from rltoolkit.replay._rows import Chunk
+from rltoolkit.replay.rows import Chunk
 
 TRANSITIONS, NUM_ENVS = 1_000_000, 16
 
@@ -43,8 +43,8 @@ def atari(back_end: str) -> bool:
     process = psutil.Process()
     before = process.memory_info().rss
     if back_end == "reverb":
-        from rltoolkit.replay._reverb_client import ReverbReplay
-        from rltoolkit.replay._reverb_server import ReverbServer
+        from rltoolkit.replay.reverb.client import ReverbReplay
+        from rltoolkit.replay.reverb.server import ReverbServer
 
         server = ReverbServer(table, row_format.schema)
         store = ReverbReplay(server.address, table, row_format.schema, 60, NUM_ENVS)
@@ -121,7 +121,7 @@ def sampling_costs(back_end: str, sampler: replay.Uniform | replay.Prioritized, 
         for size in (capacity, 10 * capacity):
             table = replay.Table(sampler=sampler, capacity=size)
             if back_end == "reverb":
-                from rltoolkit.replay._reverb_server import ReverbServer
+                from rltoolkit.replay.reverb.server import ReverbServer
 
                 server = stack.enter_context(contextlib.closing(ReverbServer(table, schema)))
                 stores.append(stack.enter_context(contextlib.closing(server.connect(60))))

@@ -21,12 +21,12 @@ import subprocess
 import sys
 import time
 
-from rltoolkit import __version__, _toml, cli
-from rltoolkit.agents import _registry
+from rltoolkit import __version__, cli, toml
+from rltoolkit.agents import registry
 
 HERE = pathlib.Path(__file__).resolve().parent
 RESULTS, WORK = HERE / "results" / "scores", HERE / ".work" / "scores"
-TABLE = _toml.loads((HERE / "scores.toml").read_text("utf-8"))
+TABLE = toml.loads((HERE / "scores.toml").read_text("utf-8"))
 TOPOLOGIES = ("local", "distributed")
 SEEDS, SLOW_SEEDS, SLOW_SECONDS = (0, 1, 2, 3, 4), (0, 1, 2), 300
 EPISODES, CURVE_POINTS = 50, 40
@@ -56,7 +56,7 @@ class Cell:
         flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
         flags += ["--run_distributed"] * (self.topology == "distributed")
         parsed = cli.parse_flags(self.row["agent"], flags)
-        preset, agent = parsed.settings, _registry.agent_class(self.row["agent"])(**parsed.hyperparameters)
+        preset, agent = parsed.settings, registry.agent_class(self.row["agent"])(**parsed.hyperparameters)
         if getattr(agent, "greedy_evaluation", True) is None:  # a score is of one way to play, not the better of two
             flags.append("--agent.greedy_evaluation=true")
         most = self.row["budget"] - MARGIN * (preset.get("num_envs", 1) > 1)
@@ -65,7 +65,7 @@ class Cell:
     def settings(self) -> tuple[dict, set[str]]:
         """The values that decide what a run learns, defaults included, and the names that the preset sets."""
         flags = cli.parse_flags(self.row["agent"], self.flags)
-        agent = _registry.agent_class(self.row["agent"])(**flags.hyperparameters)
+        agent = registry.agent_class(self.row["agent"])(**flags.hyperparameters)
         if hasattr(agent, "sized_for"):
             actors = (flags._launch.num_actors or 2) if self.topology == "distributed" else 1
             agent = agent.sized_for(actors * flags.settings["num_envs"])

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rltoolkit._errors import InputError, RunError, TimestepError
+from rltoolkit.errors import InputError, RunError, TimestepError
 
 if TYPE_CHECKING:
     from rltoolkit.environment_loop import EnvironmentLoop
@@ -13,6 +13,6 @@ __all__ = ["EnvironmentLoop", "InputError", "RunError", "TimestepError", "load_p
 
 
 def __getattr__(name: str) -> Any:
-    from rltoolkit._lazy import export
+    from rltoolkit.lazy import export
 
     return export(__name__, name, {"EnvironmentLoop": "environment_loop", "load_policy": "experiments"})

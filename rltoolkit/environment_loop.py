@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import tree
 
-from rltoolkit._arrays import conform_tree
-from rltoolkit._errors import InputError
 from rltoolkit.adders import Adder
+from rltoolkit.arrays import conform_tree
 from rltoolkit.environments import BatchedEnvironment, to_batched
+from rltoolkit.errors import InputError
 from rltoolkit.specs import FIRST, LAST, MID, Step, Tree, zeros
 
 __all__ = ["EnvironmentLoop", "Episode"]

@@ -5,7 +5,7 @@ import numpy as np
 import tree
 from gymnasium import spaces
 
-from rltoolkit.agents import _registry
+from rltoolkit.agents import registry
 
 # What `Rooms` shows. The numbers are consecutive, and start below 0.
 BANDITS, DOORS, PRIZE, CUES, HALLWAY, QUESTION = (-3, -2, -1), (0, 1), 2, (3, 4), 5, 6
@@ -16,7 +16,7 @@ TARGETS = np.array([[2.8, -15.0], [4.2, -24.0], [5.2, -20.0]])
 
 def default_agent(name, **changes):
     """The agent of `rltoolkit train NAME` on an env that no preset knows."""
-    return _registry.agent_class(name)(**_registry.preset(name, [])["agent"] | changes)
+    return registry.agent_class(name)(**registry.preset(name, [])["agent"] | changes)
 
 
 class Rooms(gymnasium.Env):

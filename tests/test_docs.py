@@ -11,8 +11,9 @@ import re
 
 import pytest
 
-from rltoolkit.agents import _registry
-from rltoolkit.cli import _flags, _main, _train
+from rltoolkit.agents import registry
+from rltoolkit.cli import dispatch, flag_parser
+from rltoolkit.cli.commands import train
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
@@ -29,19 +30,19 @@ def programs_of(pages):
 def public_modules():
     for path in sorted((ROOT / "rltoolkit").rglob("*.py")):
         parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
-        if not any(part.startswith("_") for part in parts):
+        if "\n__all__ = " in path.read_text():
             yield importlib.import_module(".".join(parts))
 
 
 def declared_flags():
     """Each command's flags, with their dataclass and field. Those of `train` are also the baseline scripts'."""
     found = {}
-    for command, (name, _) in _main._COMMANDS.items():
-        module = importlib.import_module(f"rltoolkit.cli.{name}")
+    for command in dispatch._COMMANDS.items():
+        module = importlib.import_module(f"rltoolkit.cli.commands.{command.replace('-', '_')}")
         own = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == module.__name__]
-        found[command] = {flag: field for cls in own for flag, field in _flags.flags_of(cls).items()}
-    for agent in _registry.AGENTS:
-        for flag, field in _train.known_flags(_registry.agent_class(agent)).items():
+        found[command] = {flag: field for cls in own for flag, field in flag_parser.flags_of(cls).items()}
+    for agent in registry.AGENTS:
+        for flag, field in train.known_flags(registry.agent_class(agent)).items():
             found.setdefault(f"train {agent}" if flag.startswith("agent.") else "train", {})[flag] = field
     return found
 

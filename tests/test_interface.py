@@ -7,12 +7,14 @@ import zlib
 
 import numpy as np
 
-from rltoolkit.agents import _jax, _registry, dqn, ppo
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import dqn, ppo, registry
+from rltoolkit.core.model import Model
+from rltoolkit.core.xla import jax_utils
 from rltoolkit.environments import NamedEnvironment, to_batched
-from rltoolkit.experiments import ExperimentConfig, _format_1, _record
-from rltoolkit.experiments._population import _rules
-from rltoolkit.networks._torsos import ImageNetwork
+from rltoolkit.experiments import ExperimentConfig
+from rltoolkit.networks.torsos import ImageNetwork
+from rltoolkit.population import rules
+from rltoolkit.run_folder import format_1, records
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 
 PINS = pathlib.Path(__file__).with_name("public_interface.txt")
@@ -25,11 +27,11 @@ def crc(value):
 def stored_arrays():
     """The names and shapes of what checkpoints hold. A change here needs a migration."""
     cases = {}
-    for name in _registry.AGENTS:
-        preset = _registry.preset(name, [])
+    for name in registry.AGENTS:
+        preset = registry.preset(name, [])
         spec = to_batched(NamedEnvironment(preset["env_name"])(0)).spec
-        cls = _registry.agent_class(name)
-        cases[name] = cls(**_format_1.defaults(cls) | preset["agent"]), spec
+        cls = registry.agent_class(name)
+        cases[name] = cls(**format_1.defaults(cls) | preset["agent"]), spec
         if name in ("rainbow", "d4pg"):
             cases[f"{name} whose support grows"] = cls(**preset["agent"] | {"v_min": None, "v_max": None}), spec
     frames = EnvironmentSpec(ArraySpec((84, 84), np.uint8, 0, 255), cases["dqn"][1].actions, frame_stack=4)
@@ -38,8 +40,8 @@ def stored_arrays():
     cases["recurrent ppo on frames"] = ppo.PPO(recurrent=True, normalize_pixels=True), frames
     for name, (agent, spec) in cases.items():
         config, model = ExperimentConfig(agent=agent, environment_factory=print), Model(agent, spec, None)
-        record = _record.describe(config, model, _rules.read(config, agent, 1))
-        record["policy"] = {path: leaf.shape for path, leaf in _jax.named_arrays(model.policy_shapes).items()}
+        record = records.describe(config, model, rules.read(config, agent, 1))
+        record["policy"] = {path: leaf.shape for path, leaf in jax_utils.named_arrays(model.policy_shapes).items()}
         yield from (f"the saved {part} of {name}: {crc(record[part])}" for part in ("spec", "state", "rows", "policy"))
 
 

@@ -11,14 +11,14 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "rltoolkit").rglob("*.py"))
-LAYERS = ["cli", "tools", "experiments", "launch", "agents", "environment_loop", "adders", "replay", "environments"]
-LAYERS += ["networks", "monitoring"]
+LAYERS = ["cli", "analysis", "experiments", "nodes", "population", "run_folder", "launch", "agents", "core"]
+LAYERS += ["environment_loop", "adders", "replay", "environments", "networks", "monitoring", "specs", "system"]
 ROOMS = {
-    "reverb": "replay/_reverb",
-    "tensorflow": "replay/_reverb",
-    "launchpad": "launch/_launchpad",
+    "reverb": "replay/reverb",
+    "tensorflow": "replay/reverb",
+    "launchpad": "launch/local/launchpad",
     "courier": "nowhere",  # it listens on TCP, with no authentication
-    "ray": "launch/_ray",
+    "ray": "launch/ray",
 }
 
 
@@ -36,7 +36,7 @@ def test_imports_point_down_the_layers_and_heavy_ones_stay_in_their_rooms():
         name = path.relative_to(ROOT / "rltoolkit").with_suffix("")
         above = LAYERS[: LAYERS.index(name.parts[0])] if name.parts[0] in LAYERS else LAYERS
         if name.parts[0] == "launch":  # which knows nothing of RL
-            above = [layer for layer in [*LAYERS, "specs"] if layer != "launch"]
+            above = [layer for layer in LAYERS if layer not in ("launch", "system")]
         for imported in imports(path):
             package, layer, *_ = [*imported.split("."), ""]
             upward = package == "rltoolkit" and layer in above and str(name) not in ("__init__", "__main__")

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from rltoolkit import cli, experiments
-from rltoolkit.cli import _flags
+from rltoolkit.cli import flag_parser
 
 TESTS = pathlib.Path(__file__).parent
 PAGES = {page.name: page.read_text("utf-8") for page in sorted(TESTS.glob("released_manual/*.md"))}
@@ -35,8 +35,8 @@ def test_a_released_command_line_still_parses(line, tmp_path, monkeypatch):
     (tmp_path / "train.py").touch()
     if "config.json" in line:
         shutil.copytree(TESTS / "fixtures" / "run_format_1" / "rainbow", tmp_path / "runs" / "dqn_CartPole-v1_0")
-    read_command = _flags.read_command
-    monkeypatch.setattr(_flags, "read_command", lambda *arguments: stop(read_command(*arguments)))
+    read_command = flag_parser.read_command
+    monkeypatch.setattr(flag_parser, "read_command", lambda *arguments: stop(read_command(*arguments)))
     monkeypatch.setattr(experiments, "run_experiment", stop)
     monkeypatch.setattr(experiments, "run_distributed", stop)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from benchmarks import scores
-from rltoolkit.agents import _registry
+from rltoolkit.agents import registry
 
 CELL = scores.Cell("sac_pendulum", "local")
 
@@ -20,8 +20,8 @@ def store(values, seconds=10):
 
 
 def change_preset(monkeypatch, **changes):
-    original = _registry.preset
-    monkeypatch.setattr(_registry, "preset", lambda *args, **kwargs: original(*args, **kwargs) | changes)
+    original = registry.preset
+    monkeypatch.setattr(registry, "preset", lambda *args, **kwargs: original(*args, **kwargs) | changes)
 
 
 @pytest.mark.parametrize(

@@ -147,9 +147,9 @@ def contents(folder):
 
 def saved(workdir):
     """The newest checkpoint."""
-    from rltoolkit.experiments import _checkpoints
+    from rltoolkit.run_folder.checkpoints import Series
 
-    return _checkpoints.Series(pathlib.Path(workdir), record(workdir).get("run_id", "format_1")).newest(print)
+    return Series(pathlib.Path(workdir), record(workdir).get("run_id", "format_1")).newest(print)
 
 
 def saved_replay(workdir):

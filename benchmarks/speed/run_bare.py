@@ -13,9 +13,9 @@ import numpy as np
 from run_ours import make_agent
 
 from rltoolkit import environments
-from rltoolkit.agents._actor import Actor
-from rltoolkit.agents._learner import Learner
-from rltoolkit.agents._model import Model
+from rltoolkit.core.actor import Actor
+from rltoolkit.core.learner import Learner
+from rltoolkit.core.model import Model
 
 
 def microseconds(function: Callable[[], object], calls: int = 1) -> float:

@@ -1,5 +1,5 @@
 """Adders validate timesteps and cut them into the windows that a replay table declares."""
 
-from rltoolkit.adders._adder import Adder
+from rltoolkit.adders.adder import Adder
 
 __all__ = ["Adder"]

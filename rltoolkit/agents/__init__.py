@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rltoolkit._fields import Checked, param
-from rltoolkit._lazy import export
-from rltoolkit.agents._actions import action_mask, require_bounded_box, require_one_choice
-from rltoolkit.agents._protocol import Agent, Context, Update
+from rltoolkit.core.actions import action_mask, require_bounded_box, require_one_choice
+from rltoolkit.core.protocol import Agent, Context, Update
+from rltoolkit.fields import Checked, param
+from rltoolkit.lazy import export
 
 if TYPE_CHECKING:
-    from rltoolkit.agents._optimizers import Adam
-    from rltoolkit.agents._returns import (
+    from rltoolkit.agents.blocks.optimizers import Adam
+    from rltoolkit.agents.blocks.returns import (
         Rewards,
         Transition,
         gae,
@@ -45,4 +45,4 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     """These import JAX, which the replay and coordinator processes do without."""
-    return export(__name__, name, dict.fromkeys(__all__, "_returns") | {"Adam": "_optimizers"})
+    return export(__name__, name, dict.fromkeys(__all__, "blocks.returns") | {"Adam": "blocks.optimizers"})

@@ -14,14 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from rltoolkit import networks as nets
-from rltoolkit._errors import InputError
 from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents import _distributional as distributional
-from rltoolkit.agents import _q_learning as ql
-from rltoolkit.agents._actions import require_one_choice
-from rltoolkit.agents._optimizers import Adam
-from rltoolkit.agents._returns import Transition, n_step_transition
-from rltoolkit.networks._torsos import ImageNetwork
+from rltoolkit.agents.blocks import distributional as distributional
+from rltoolkit.agents.blocks import q_learning as ql
+from rltoolkit.agents.blocks.optimizers import Adam
+from rltoolkit.agents.blocks.returns import Transition, n_step_transition
+from rltoolkit.core.actions import require_one_choice
+from rltoolkit.errors import InputError
+from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.replay import Batch, Prioritized, Table, Transitions, Uniform
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree, zeros
 

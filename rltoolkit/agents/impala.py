@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import optax
 
 from rltoolkit import networks as nets
-from rltoolkit.agents import Checked, Context, Update, _actor_critic, _returns, param
-from rltoolkit.agents._actor_critic import Networks, Policy
-from rltoolkit.agents._normalizers import Moments, including_unrolls, masked_mean, no_moments
-from rltoolkit.agents._optimizers import Adam
-from rltoolkit.networks._torsos import ImageNetwork
+from rltoolkit.agents import Checked, Context, Update, param
+from rltoolkit.agents.blocks import actor_critic
+from rltoolkit.agents.blocks.actor_critic import Networks, Policy
+from rltoolkit.agents.blocks.normalizers import Moments, including_unrolls, masked_mean, no_moments
+from rltoolkit.agents.blocks.optimizers import Adam
+from rltoolkit.agents.blocks.returns import rewards_of, vtrace
+from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.replay import Batch, Queue, Table, Unrolls
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
@@ -66,24 +68,24 @@ class IMPALA(Checked):
     exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
 
     def sized_for(self, num_slots: int) -> "IMPALA":
-        return dataclasses.replace(self, unroll_length=_actor_critic.unroll_length(self, num_slots))
+        return dataclasses.replace(self, unroll_length=actor_critic.unroll_length(self, num_slots))
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
-        return _actor_critic.default_networks(self, spec, torso)
+        return actor_critic.default_networks(self, spec, torso)
 
     def replay(self, spec: EnvironmentSpec) -> Table:
         windows = Unrolls(self.unroll_length or self.max_unroll_length)
         return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy = _actor_critic.initial_policy(self, networks, spec, key)
+        policy = actor_critic.initial_policy(self, networks, spec, key)
         return State(policy, Adam(self.learning_rate).init(policy.params), no_moments())
 
     def policy(self, state: State) -> Policy:
         return state.policy
 
     def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
-        return _actor_critic.initial_carry(networks, batch_size)
+        return actor_critic.initial_carry(networks, batch_size)
 
     def act(
         self,
@@ -97,7 +99,7 @@ class IMPALA(Checked):
         evaluation: bool,
     ) -> tuple[Tree, Tree, Tree]:
         greedy = evaluation and self.greedy_evaluation is not False
-        return _actor_critic.act(networks, policy, carry, step, key, greedy)
+        return actor_critic.act(networks, policy, carry, step, key, greedy)
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         gradients, (returns, metrics) = jax.grad(self._loss, has_aux=True)(state.policy.params, networks, state, batch)
@@ -111,16 +113,16 @@ class IMPALA(Checked):
         self, params: hk.Params, networks: Networks, state: State, batch: Batch
     ) -> tuple[Array, tuple[Moments, dict[str, Array]]]:
         """The three terms of the paper's section 4.2, as means over the real steps."""
-        outputs = _actor_critic.evaluate(networks, state.policy._replace(params=params), batch)
+        outputs = actor_critic.evaluate(networks, state.policy._replace(params=params), batch)
         v, rho = jax.lax.stop_gradient((state.returns.denormalize(outputs.value), jnp.exp(outputs.log_ratio)))
-        rewards = _returns.rewards_of(batch, self.discount, self.max_abs_reward)
-        target, advantage = _returns.vtrace(rewards, v, rho, self.vtrace_lambda)
+        rewards = rewards_of(batch, self.discount, self.max_abs_reward)
+        target, advantage = vtrace(rewards, v, rho, self.vtrace_lambda)
         returns = state.returns.including(target, batch.mask) if self.normalize_value else state.returns
         terms = {
             "policy_loss": -jnp.minimum(rho, 1) * advantage / returns.std * outputs.log_prob,
             "value_loss": optax.l2_loss(outputs.value[:-1], returns.normalize(target)),
             "entropy": outputs.entropy,
-            "kl": _actor_critic.kl_estimate(outputs.log_ratio),
+            "kl": actor_critic.kl_estimate(outputs.log_ratio),
         }
         means = {name: masked_mean(term, batch.mask) for name, term in terms.items()}
         loss = means["policy_loss"] + self.baseline_cost * means["value_loss"] - self.entropy_cost * means["entropy"]

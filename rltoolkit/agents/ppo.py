@@ -15,11 +15,14 @@ import jax.numpy as jnp
 import optax
 
 from rltoolkit import networks as nets
-from rltoolkit.agents import Checked, Context, Update, _actor_critic, _jax, _returns, param
-from rltoolkit.agents._actor_critic import Networks, Outputs, Policy
-from rltoolkit.agents._normalizers import Moments, including_unrolls, masked_mean, no_moments
-from rltoolkit.agents._optimizers import Adam
-from rltoolkit.networks._torsos import ImageNetwork
+from rltoolkit.agents import Checked, Context, Update, param
+from rltoolkit.agents.blocks import actor_critic
+from rltoolkit.agents.blocks.actor_critic import Networks, Outputs, Policy
+from rltoolkit.agents.blocks.normalizers import Moments, including_unrolls, masked_mean, no_moments
+from rltoolkit.agents.blocks.optimizers import Adam
+from rltoolkit.agents.blocks.returns import gae, rewards_of, vtrace
+from rltoolkit.core.xla import jax_utils
+from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.replay import Batch, Queue, Table, Unrolls
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
@@ -86,24 +89,24 @@ class PPO(Checked):
     exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
 
     def sized_for(self, num_slots: int) -> "PPO":
-        return dataclasses.replace(self, unroll_length=_actor_critic.unroll_length(self, num_slots))
+        return dataclasses.replace(self, unroll_length=actor_critic.unroll_length(self, num_slots))
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
-        return _actor_critic.default_networks(self, spec, torso)
+        return actor_critic.default_networks(self, spec, torso)
 
     def replay(self, spec: EnvironmentSpec) -> Table:
         windows = Unrolls(self.unroll_length or self.max_unroll_length)
         return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy = _actor_critic.initial_policy(self, networks, spec, key)
+        policy = actor_critic.initial_policy(self, networks, spec, key)
         return State(policy, Adam(self.learning_rate).init(policy.params), no_moments(), jnp.ones(()))
 
     def policy(self, state: State) -> Policy:
         return state.policy
 
     def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
-        return _actor_critic.initial_carry(networks, batch_size)
+        return actor_critic.initial_carry(networks, batch_size)
 
     def act(
         self,
@@ -117,7 +120,7 @@ class PPO(Checked):
         evaluation: bool,
     ) -> tuple[Tree, Tree, Tree]:
         greedy = evaluation and self.greedy_evaluation is not False
-        return _actor_critic.act(networks, policy, carry, step, key, greedy)
+        return actor_critic.act(networks, policy, carry, step, key, greedy)
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         learning_rate = self.learning_rate * (1 + context.progress * (self.final_learning_rate_scale - 1))
@@ -128,7 +131,7 @@ class PPO(Checked):
         # A single pass over whole unrolls gets its targets from the forward passes that it makes anyway.
         targets = None
         if self.num_epochs > 1 or batch.mask.shape[1] % self.num_minibatches:
-            targets, returns = self._targets(_actor_critic.evaluate(networks, state.policy, batch), batch, state)
+            targets, returns = self._targets(actor_critic.evaluate(networks, state.policy, batch), batch, state)
             state = state._replace(returns=returns)
             batch = batch._replace(step=jax.tree.map(lambda leaf: leaf[:-1], batch.step))
             if not networks.carry_sizes:  # without memory, steps can be shuffled one by one
@@ -143,11 +146,11 @@ class PPO(Checked):
             return state._replace(policy=policy, optimizer=optimizer, returns=returns), metrics
 
         minibatches = _shuffle(key, batch.mask.shape[1], self.num_minibatches, self.num_epochs)
-        state, metrics = _jax.scan(gradient_step, state, minibatches)
+        state, metrics = jax_utils.scan(gradient_step, state, minibatches)
         scale = state.learning_rate_scale
         if self.target_kl is not None:
-            moved = _actor_critic.evaluate(networks, state.policy, batch)
-            kl = masked_mean(_actor_critic.kl_estimate(moved.log_ratio), batch.mask)
+            moved = actor_critic.evaluate(networks, state.policy, batch)
+            kl = masked_mean(actor_critic.kl_estimate(moved.log_ratio), batch.mask)
             factor = jnp.where(kl > 2 * self.target_kl, 1 / 1.5, jnp.where(kl < self.target_kl / 2, 1.5, 1))
             scale = jnp.clip(scale * jnp.where(batch.mask.any(), factor, 1), 0.01, 10)
         return Update(
@@ -158,12 +161,12 @@ class PPO(Checked):
 
     def _targets(self, outputs: Outputs, batch: Batch, state: State) -> tuple[Targets, Moments]:
         """What the loss aims at, and the moments of the returns with this batch's included."""
-        rewards = _returns.rewards_of(batch, self.discount, self.max_abs_reward)
+        rewards = rewards_of(batch, self.discount, self.max_abs_reward)
         v = state.returns.denormalize(outputs.value)
         if self.vtrace:
-            target, advantage = _returns.vtrace(rewards, v, jnp.exp(outputs.log_ratio), self.gae_lambda)
+            target, advantage = vtrace(rewards, v, jnp.exp(outputs.log_ratio), self.gae_lambda)
         else:
-            advantage = _returns.gae(rewards, v, self.gae_lambda)
+            advantage = gae(rewards, v, self.gae_lambda)
             target = v[:-1] + advantage
         returns = state.returns.including(target, batch.mask) if self.normalize_value else state.returns
         advantage /= returns.std
@@ -175,7 +178,7 @@ class PPO(Checked):
         self, params: hk.Params, networks: Networks, state: State, batch: Batch, targets: Targets | None
     ) -> tuple[Array, tuple[Moments, dict[str, Array]]]:
         """The negative of the paper's eq. 9."""
-        outputs, returns = _actor_critic.evaluate(networks, state.policy._replace(params=params), batch), state.returns
+        outputs, returns = actor_critic.evaluate(networks, state.policy._replace(params=params), batch), state.returns
         if targets is None:
             targets, returns = self._targets(jax.lax.stop_gradient(outputs), batch, state)
         ratio = jnp.exp(outputs.log_ratio)
@@ -184,7 +187,7 @@ class PPO(Checked):
             "policy_loss": -jnp.minimum(ratio * targets.advantage, clipped * targets.advantage),
             "value_loss": (outputs.value[: len(ratio)] - targets.value) ** 2,
             "entropy": outputs.entropy,
-            "kl": _actor_critic.kl_estimate(outputs.log_ratio),
+            "kl": actor_critic.kl_estimate(outputs.log_ratio),
             "clip_fraction": ratio != clipped,
         }
         means = {name: masked_mean(term, batch.mask) for name, term in terms.items()}

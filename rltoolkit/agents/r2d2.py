@@ -16,11 +16,11 @@ import optax
 
 from rltoolkit import networks as nets
 from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents import _q_learning as ql
-from rltoolkit.agents._actions import require_one_choice
-from rltoolkit.agents._optimizers import Adam
-from rltoolkit.agents._returns import n_step_returns, rewards_of
-from rltoolkit.networks._torsos import ImageNetwork
+from rltoolkit.agents.blocks import q_learning as ql
+from rltoolkit.agents.blocks.optimizers import Adam
+from rltoolkit.agents.blocks.returns import n_step_returns, rewards_of
+from rltoolkit.core.actions import require_one_choice
+from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.replay import Batch, Prioritized, Sequences, Table, Uniform
 from rltoolkit.specs import FIRST, Array, EnvironmentSpec, Step, Tree, zeros
 

@@ -14,10 +14,10 @@ import optax
 
 from rltoolkit import networks as nets
 from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents import _continuous as continuous
-from rltoolkit.agents._actions import require_bounded_box
-from rltoolkit.agents._continuous import Networks
-from rltoolkit.agents._optimizers import Adam
+from rltoolkit.agents.blocks import continuous as continuous
+from rltoolkit.agents.blocks.continuous import Networks
+from rltoolkit.agents.blocks.optimizers import Adam
+from rltoolkit.core.actions import require_bounded_box
 from rltoolkit.replay import Batch, Table
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 

@@ -2,14 +2,14 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rltoolkit import _lazy
-from rltoolkit.environments._observed import Trajectory
-from rltoolkit.experiments._config import ExperimentConfig
-from rltoolkit.experiments._run_folder import Result
+from rltoolkit import lazy
+from rltoolkit.environments.observed import Trajectory
+from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.run_folder.folders import Result
 
 if TYPE_CHECKING:
-    from rltoolkit.experiments._policy import Policy, load_policy
-    from rltoolkit.experiments._run import make_distributed_experiment, run_distributed, run_experiment
+    from rltoolkit.experiments.run import make_distributed_experiment, run_distributed, run_experiment
+    from rltoolkit.experiments.saved_policy import Policy, load_policy
 
 __all__ = [
     "ExperimentConfig",
@@ -24,5 +24,5 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    homes = dict.fromkeys(["make_distributed_experiment", "run_distributed", "run_experiment"], "_run")
-    return _lazy.export(__name__, name, {**homes, "Policy": "_policy", "load_policy": "_policy"})
+    homes = dict.fromkeys(["make_distributed_experiment", "run_distributed", "run_experiment"], "run")
+    return lazy.export(__name__, name, {**homes, "Policy": "saved_policy", "load_policy": "saved_policy"})

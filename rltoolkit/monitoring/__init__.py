@@ -1,5 +1,5 @@
 """Metrics, where they are written, and the live display."""
 
-from rltoolkit.monitoring._writers import Logger
+from rltoolkit.monitoring.writers import Logger
 
 __all__ = ["Logger"]

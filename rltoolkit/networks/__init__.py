@@ -1,9 +1,9 @@
 """Haiku torsos and heads. Everything here takes inputs with one leading batch axis."""
 
-from rltoolkit.networks._distributions import ActionDistribution, policy_head
-from rltoolkit.networks._heads import NoisyLinear, q_head
-from rltoolkit.networks._recurrent import gru, over_time
-from rltoolkit.networks._torsos import Torso, default_torso
+from rltoolkit.networks.distributions import ActionDistribution, policy_head
+from rltoolkit.networks.heads import NoisyLinear, q_head
+from rltoolkit.networks.recurrent import gru, over_time
+from rltoolkit.networks.torsos import Torso, default_torso
 
 __all__ = [
     "ActionDistribution",

@@ -1,8 +1,8 @@
 """Replay: declared once as a `Table`, and served by an embedded NumPy back end or by Reverb."""
 
-from rltoolkit.replay._embedded import EmbeddedReplay
-from rltoolkit.replay._rows import Batch, RowFormat
-from rltoolkit.replay._table import (
+from rltoolkit.replay.embedded import EmbeddedReplay
+from rltoolkit.replay.rows import Batch, RowFormat
+from rltoolkit.replay.table import (
     Episodes,
     Prioritized,
     Queue,

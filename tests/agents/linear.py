@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rltoolkit.agents import Context
-from rltoolkit.agents._continuous import Networks
+from rltoolkit.agents.blocks.continuous import Networks
 from rltoolkit.replay import Batch
 from rltoolkit.specs import MID, ArraySpec, EnvironmentSpec, Step
 

@@ -14,8 +14,9 @@ from gymnasium import spaces
 
 import rltoolkit
 from rltoolkit import experiments, networks
-from rltoolkit.agents import _actor_critic, impala, ppo
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import impala, ppo
+from rltoolkit.agents.blocks import actor_critic
+from rltoolkit.core.model import Model
 from rltoolkit.specs import FIRST, IDLE, MID, ArraySpec, EnvironmentSpec
 from tests.agents.unrolls import Counter, collect, counters, updater
 
@@ -60,7 +61,7 @@ def recurrent():
 
 def test_the_learners_unroll_matches_the_actor_from_mid_episode(recurrent):
     model, state, batches = recurrent
-    evaluate = jax.jit(lambda batch: _actor_critic.evaluate(model.networks, state.policy, batch).log_ratio)
+    evaluate = jax.jit(lambda batch: actor_critic.evaluate(model.networks, state.policy, batch).log_ratio)
     starts = [batch for batch in batches if MID in batch.step.step_type[0]]
     assert starts
     for batch in starts:
@@ -70,7 +71,7 @@ def test_the_learners_unroll_matches_the_actor_from_mid_episode(recurrent):
 
 def test_each_slot_forgets_at_the_start_of_its_own_episode(recurrent):
     model, state, batches = recurrent
-    evaluate = jax.jit(lambda batch: _actor_critic.evaluate(model.networks, state.policy, batch).value)
+    evaluate = jax.jit(lambda batch: actor_critic.evaluate(model.networks, state.policy, batch).value)
     values = np.concatenate([evaluate(batch) for batch in batches])
     types = np.concatenate([batch.step.step_type for batch in batches])
     assert ((types[:, 0] == FIRST) != (types[:, 1] == FIRST)).any()

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit._fields import described_fields
-from rltoolkit.agents import _registry, d4pg, sac, td3
-from rltoolkit.agents._actions import ActionCodec
-from rltoolkit.agents._actor import Actor
-from rltoolkit.agents._continuous import Networks
-from rltoolkit.agents._model import Model, blank_step
+from rltoolkit.agents import d4pg, registry, sac, td3
+from rltoolkit.agents.blocks.continuous import Networks
+from rltoolkit.core.actions import ActionCodec
+from rltoolkit.core.actor import Actor
+from rltoolkit.core.model import Model, blank_step
+from rltoolkit.fields import described_fields
 from rltoolkit.networks import Torso
 from rltoolkit.replay import Transitions
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
@@ -67,7 +67,7 @@ def test_truncation_bootstraps_from_the_final_observation_and_termination_does_n
 
 @pytest.mark.parametrize("name", NAMES)
 def test_a_users_torso_serves_every_network_and_tunable_settings_can_be_traced(name):
-    agent = _registry.agent_class(name)(hidden_sizes=(8,))
+    agent = registry.agent_class(name)(hidden_sizes=(8,))
     model = Model(agent, SPEC, lambda spec: Torso(lambda observation: hk.Linear(5, name="mine")(observation)))
     assert "mine" in model.state_shapes[0]
     assert "mine" in (model.state_shapes.critic if name == "d4pg" else model.state_shapes.critics[1])
@@ -86,7 +86,7 @@ def test_a_users_torso_serves_every_network_and_tunable_settings_can_be_traced(n
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("suite", ["mujoco", "dm_control"])
 def test_the_presets_for_large_tasks_make_an_update_for_each_step(name, suite):
-    table = _registry.agent_class(name)(**_registry.preset(name, [suite])["agent"]).replay(SPEC)
+    table = registry.agent_class(name)(**registry.preset(name, [suite])["agent"]).replay(SPEC)
     assert table.batch_size == table.samples_per_insert == 256
 
 

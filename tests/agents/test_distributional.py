@@ -2,7 +2,7 @@ import jax
 import numpy as np
 import pytest
 
-from rltoolkit.agents._distributional import project, quantile_loss
+from rltoolkit.agents.blocks.distributional import project, quantile_loss
 
 
 def test_projection_splits_mass_between_neighbours_and_clips_at_the_ends():

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from rltoolkit import InputError, experiments
-from rltoolkit.agents import Context, _registry, dqn
-from rltoolkit.agents import _q_learning as ql
-from rltoolkit.agents._model import Model
-from rltoolkit.agents._priorities import InitialPriorities
-from rltoolkit.agents._returns import n_step_transition
+from rltoolkit.agents import Context, dqn, registry
+from rltoolkit.agents.blocks import q_learning as ql
+from rltoolkit.agents.blocks.returns import n_step_transition
+from rltoolkit.core.model import Model
+from rltoolkit.core.priorities import InitialPriorities
 from rltoolkit.replay import Batch, Transitions
-from rltoolkit.replay._embedded import _Writer
+from rltoolkit.replay.embedded import _Writer
 from rltoolkit.specs import MID, ArraySpec, EnvironmentSpec, Step
 from tests.agents.padding import scramble_padding
 from tests.scripted import Counter, record
@@ -228,7 +228,7 @@ def test_epsilon_falls_linearly_and_then_stays():
 
 
 def test_apex_slots_take_random_actions_at_their_own_rates():
-    agent = dqn.DQN(**_registry.preset("apex", [])["agent"])
+    agent = dqn.DQN(**registry.preset("apex", [])["agent"])
     for i in (0, 3):
         shares = action_shares(agent, rank=np.full(200_000, i / 7, np.float32))
         assert 1.5 * (1 - shares[0]) == pytest.approx(0.4 ** (i + 1), rel=0.06)
@@ -248,7 +248,7 @@ def test_eight_launched_apex_actors_each_have_their_own_epsilon(tmp_path):
                 time.sleep(0.05)
             return super().step(action)
 
-    settings = _registry.preset("apex", [])["agent"] | {"actor_priorities": False, "num_sgd_steps_per_step": 1}
+    settings = registry.preset("apex", [])["agent"] | {"actor_priorities": False, "num_sgd_steps_per_step": 1}
     config = experiments.ExperimentConfig(
         agent=Telling(**settings, hidden_sizes=(), batch_size=256, min_replay_size=4_000),
         environment_factory=lambda seed, env_index: Listening(label=env_index),

@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit.agents import Context, _actor_critic, ppo
+from rltoolkit.agents import Context, ppo
+from rltoolkit.agents.blocks import actor_critic
 from tests.agents.unrolls import collect, counters, random_state, updater
 
 AGENT = ppo.PPO(hidden_sizes=(4,), unroll_length=6, num_minibatches=1, num_epochs=1, discount=0.9)
@@ -24,7 +25,7 @@ def test_the_loss_and_its_gradient_match_rlax(collected, vtrace):
     state = random_state(model, seed=1)  # not the actor's, so that some ratios are clipped
 
     def oracle(params):
-        outputs = _actor_critic.evaluate(model.networks, state.policy._replace(params=params), batch)
+        outputs = actor_critic.evaluate(model.networks, state.policy._replace(params=params), batch)
         ratio, v = jnp.exp(outputs.log_prob - batch.extras).T, outputs.value.T
         r, discount = np.minimum(batch.step.reward[1:].T, 4), 0.9 * batch.step.discount[1:].T
         if vtrace:

@@ -8,9 +8,9 @@ import pytest
 
 from rltoolkit import environments
 from rltoolkit.agents import Context, r2d2
-from rltoolkit.agents import _q_learning as ql
-from rltoolkit.agents._actor import Actor
-from rltoolkit.agents._model import Model
+from rltoolkit.agents.blocks import q_learning as ql
+from rltoolkit.core.actor import Actor
+from rltoolkit.core.model import Model
 from rltoolkit.environment_loop import EnvironmentLoop
 from rltoolkit.replay import Batch, Sequences
 from rltoolkit.specs import FIRST, IDLE, MID, Step

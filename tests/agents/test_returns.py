@@ -2,8 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from rltoolkit.agents import _returns
-from rltoolkit.agents._returns import Rewards
+from rltoolkit import agents
+from rltoolkit.agents.blocks.returns import Rewards
 
 T, N_STEP, LAMBDA = 9, 3, 0.8
 RNG = np.random.default_rng(0)
@@ -14,14 +14,14 @@ DISCOUNT = np.float32([0.9, 0.9, 0.9, 0.5, 0.9, 0, 0.9, 0.9, 0.9])  # a life is 
 
 @jax.jit
 def ours(rewards, v, q, rho):
-    vtrace_targets, vtrace_advantages = _returns.vtrace(rewards, v, rho, LAMBDA)
+    vtrace_targets, vtrace_advantages = agents.vtrace(rewards, v, rho, LAMBDA)
     return {
-        "n_step": _returns.n_step_returns(rewards, v, N_STEP),
-        "lambda": _returns.lambda_returns(rewards, v, LAMBDA),
-        "gae": _returns.gae(rewards, v, LAMBDA) + v[:-1],
+        "n_step": agents.n_step_returns(rewards, v, N_STEP),
+        "lambda": agents.lambda_returns(rewards, v, LAMBDA),
+        "gae": agents.gae(rewards, v, LAMBDA) + v[:-1],
         "vtrace": vtrace_targets,
         "vtrace_q": vtrace_advantages + v[:-1],
-        "retrace": _returns.retrace(rewards, q, v, rho, LAMBDA),
+        "retrace": agents.retrace(rewards, q, v, rho, LAMBDA),
     }
 
 
@@ -62,7 +62,7 @@ def test_an_episode_end_bootstraps_from_its_final_observation(env_discount, targ
 @pytest.mark.parametrize(("last", "factors"), [(1, [0.125, 0.125, 0.25, 0.5]), (0, [0.125, 0, 0, 0])])
 def test_n_step_returns_shorten_at_the_end_of_an_episode(last, factors):
     rewards = Rewards(np.float32([1, 2, 4, 8, 1000]), 0.5 * np.float32([1, 1, 1, last, 1]), np.arange(5) < 4)
-    returns = [np.asarray(_returns.n_step_returns(rewards, np.full(6, v, np.float32), 3))[:4] for v in (0, 1)]
+    returns = [np.asarray(agents.n_step_returns(rewards, np.full(6, v, np.float32), 3))[:4] for v in (0, 1)]
     assert returns[0].tolist() == [3, 6, 8, 8]
     assert (returns[1] - returns[0]).tolist() == factors
 
@@ -77,4 +77,4 @@ def test_nothing_at_a_masked_step_reaches_a_real_one():
 
 def test_values_that_would_broadcast_are_refused():
     with pytest.raises(ValueError, match="one more step"):
-        _returns.gae(Rewards(R, DISCOUNT, np.ones(T, bool)), V[:, None], LAMBDA)
+        agents.gae(Rewards(R, DISCOUNT, np.ones(T, bool)), V[:, None], LAMBDA)

@@ -10,7 +10,7 @@ import tree
 from gymnasium import spaces
 
 from rltoolkit import InputError, experiments
-from rltoolkit.agents import _registry
+from rltoolkit.agents import registry
 from tests import tasks, toy
 
 CHOICE = spaces.Discrete(4, start=-2)
@@ -67,7 +67,7 @@ def train(name, workdir, **settings):
 
 
 def test_every_agent_class_has_a_run():
-    assert {_registry.AGENTS[name] for name in RUNS} == set(_registry.AGENTS.values())
+    assert {registry.AGENTS[name] for name in RUNS} == set(registry.AGENTS.values())
 
 
 @pytest.mark.parametrize("name", RUNS)

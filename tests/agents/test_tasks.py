@@ -6,7 +6,7 @@ import pytest
 
 import rltoolkit
 from rltoolkit import experiments
-from rltoolkit.agents import _registry
+from rltoolkit.agents import registry
 from tests import tasks
 
 # The agent, its actions, whether it has memory, and the env steps that it gets.
@@ -42,7 +42,7 @@ def train(agent, factory, steps, workdir):
 
 
 def test_every_agent_has_a_run():
-    assert {name for name, *_ in RUNS} == set(_registry.AGENTS)
+    assert {name for name, *_ in RUNS} == set(registry.AGENTS)
 
 
 @pytest.mark.parametrize(("name", "actions", "memory", "steps"), RUNS)

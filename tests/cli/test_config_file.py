@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from rltoolkit import cli
-from rltoolkit.cli import _train
-from rltoolkit.experiments import _preflight
+from rltoolkit.cli.commands import train
+from rltoolkit.experiments import preflight
 
 RUN = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1" / "run"
 TOML = """agent_name = "dqn"  # é
@@ -42,8 +42,8 @@ def test_flags_override_the_file_and_the_file_overrides_presets(encoding, newlin
 
 def test_a_runs_config_gives_the_same_run_again(tmp_path):
     def record(*words):
-        name, rest = _train.split_agent(words, "")
-        return _preflight.make_plan(_train.make_config(cli.parse_flags(name, rest)), "local").record
+        name, rest = train.split_agent(words, "")
+        return preflight.make_plan(train.make_config(cli.parse_flags(name, rest)), "local").record
 
     first = record("rainbow", "--env_name=Acrobot-v1", "--seed=4", "--agent.hidden_sizes=5", "--num_envs=none")
     (tmp_path / "config.json").write_text(json.dumps(first, indent=2), "utf-8-sig", newline="\r\n")

@@ -4,13 +4,15 @@ import sys
 
 import pytest
 
-from rltoolkit.agents import _registry
-from rltoolkit.cli import _flags, _main, _outline, _train
+from rltoolkit.agents import registry
+from rltoolkit.cli import dispatch, flag_parser
+from rltoolkit.cli.commands import train
+from rltoolkit.cli.outline import agent_fields
 
 
 def test_no_help_loads_a_slow_library():
     scripts = sorted(map(str, (pathlib.Path(__file__).parents[2] / "examples" / "baselines").glob("*.py")))
-    commands = [[], *[[name] for name in _main._COMMANDS], *[[name, "ppo"] for name in ("train", "sweep", "graph")]]
+    commands = [[], *[[name] for name in dispatch._COMMANDS], *[[name, "ppo"] for name in ("train", "sweep", "graph")]]
     program = f"""
 import contextlib, runpy, sys
 from rltoolkit import cli
@@ -27,8 +29,8 @@ assert not {{"jax", "matplotlib", "onnx", "ray", "scipy"}} & set(sys.modules)
     assert shown.count("usage: rltoolkit") == len(commands) + len(scripts)
 
 
-@pytest.mark.parametrize("name", _registry.AGENTS)
+@pytest.mark.parametrize("name", registry.AGENTS)
 def test_the_help_of_an_agents_outline_is_that_of_the_agent(name):
-    outline, agent = _outline.agent_fields(name), _registry.agent_class(name)
+    outline, agent = agent_fields(name), registry.agent_class(name)
     assert outline is not agent
-    assert _flags.describe(_train.known_flags(outline), {}) == _flags.describe(_train.known_flags(agent), {})
+    assert flag_parser.describe(train.known_flags(outline), {}) == flag_parser.describe(train.known_flags(agent), {})

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import cluster_slurm
 from rltoolkit import InputError, cli
-from rltoolkit.tools import _sbatch
+from rltoolkit.experiments.sweeps import sbatch
 from tests import toy
 from tests.cluster.isolation import isolated_test
 
@@ -76,8 +76,8 @@ def test_a_task_of_an_array_requeues_itself_on_the_warning_but_not_when_cancelle
     task, _ = toy.script(tmp_path, TASK)
     commands = [[*task, "it's quick"], [*task, "cancelled"], [*task, "warned"]]
     with pytest.raises(InputError, match=r"(?s)Slurm refused.*partition"):
-        _sbatch.submit_array(commands, tmp_path / "a sweep", ["--partition=absent"])
-    job = _sbatch.submit_array(commands, tmp_path / "a sweep").id
+        sbatch.submit_array(commands, tmp_path / "a sweep", ["--partition=absent"])
+    job = sbatch.submit_array(commands, tmp_path / "a sweep").id
     logs = [pathlib.Path("a sweep", f"slurm-{job}_{index}.log") for index in range(3)]
     cluster_slurm.wait_until(lambda: all(log.exists() and "files" in log.read_text() for log in logs))
 

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rltoolkit import cli
-from rltoolkit.agents import _registry
+from rltoolkit.agents import registry
 from tests import toy
 
 BASELINES = pathlib.Path(__file__).parents[2] / "examples" / "baselines"
@@ -78,14 +78,14 @@ def test_bad_input_exits_with_2_and_names_the_fix(words, message, capsys, tmp_pa
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize("name", _registry.AGENTS)
+@pytest.mark.parametrize("name", registry.AGENTS)
 def test_every_agent_has_a_script_and_a_help_that_lists_its_hyperparameters(name, capsys):
     assert f'parse_flags("{name}")' in (BASELINES / f"run_{name}.py").read_text()
     with pytest.raises(SystemExit) as exit_:
         cli.main(["train", name, "--help"])
     shown = capsys.readouterr().out
     assert exit_.value.code == 0
-    assert all(f"--agent.{field}=" in shown for field in _registry.agent_class(name).__dataclass_fields__)
+    assert all(f"--agent.{field}=" in shown for field in registry.agent_class(name).__dataclass_fields__)
 
 
 @pytest.mark.launchpad

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from rltoolkit import InputError, experiments
-from rltoolkit.launch import _placement
-from rltoolkit.launch._graph import Needs, NodeSpec
+from rltoolkit.launch.graph import Needs, NodeSpec
+from rltoolkit.launch.ray import placement
 from tests import toy
 
 HOSTS = {"home": {"CPU": 2, "memory": 8e9}, "big": {"CPU": 4, "GPU": 1, "memory": 16e9}}
@@ -19,9 +19,9 @@ def nodes(*needs):
 
 def test_a_graph_that_just_fits_is_accepted():
     small, large = [Needs(cpus=0.5)] * 4, Needs(cpus=3, accelerators=1, memory=16 * 10**9)
-    _placement.check(nodes(*small, large, Needs(cpus=1, beside_launcher=True)), HOSTS, "home")
+    placement.check(nodes(*small, large, Needs(cpus=1, beside_launcher=True)), HOSTS, "home")
     with pytest.raises(InputError, match=r"0\.5 CPUs left for node_4\nIt needs .*6\.5 CPUs.* has .*6 CPUs"):
-        _placement.check(nodes(*small, small[0], large, Needs(cpus=1, beside_launcher=True)), HOSTS, "home")
+        placement.check(nodes(*small, small[0], large, Needs(cpus=1, beside_launcher=True)), HOSTS, "home")
 
 
 @pytest.mark.parametrize(
@@ -35,7 +35,7 @@ def test_a_graph_that_just_fits_is_accepted():
 )
 def test_a_graph_that_does_not_fit_is_refused_with_what_is_missing(needs, missing):
     with pytest.raises(InputError, match=f"no host has {missing}"):
-        _placement.check(nodes(*needs), HOSTS, "home")
+        placement.check(nodes(*needs), HOSTS, "home")
 
 
 @pytest.mark.parametrize(

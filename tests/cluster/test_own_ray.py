@@ -12,8 +12,9 @@ import pytest
 
 from benchmarks import chaos, cluster_hosts
 from rltoolkit import RunError, experiments
-from rltoolkit.experiments import _graph
-from rltoolkit.launch import _janitor, _ray_daemon
+from rltoolkit.launch.ray.daemon import SETTINGS, Daemon, new_token
+from rltoolkit.nodes import graph
+from rltoolkit.system import janitor
 from tests import toy
 from tests.cluster.isolation import isolated_test
 from tests.launch import faults
@@ -23,10 +24,10 @@ REPLAY = "reverb" if importlib.util.find_spec("reverb") else "embedded"
 
 @contextlib.contextmanager
 def joined_ray():
-    os.environ.update(_ray_daemon.SETTINGS | _ray_daemon.new_token())
+    os.environ.update(SETTINGS | new_token())
     import ray
 
-    with _janitor.guard(), contextlib.closing(_ray_daemon.Daemon("127.0.0.1", {}, cpus=4)) as daemon:
+    with janitor.guard(), contextlib.closing(Daemon("127.0.0.1", {}, cpus=4)) as daemon:
         ray.init(daemon.await_start(120), log_to_driver=False)
         try:
             yield
@@ -83,10 +84,10 @@ def test_more_nodes_serve_behind_closed_ports_and_a_learner_that_fails_its_actor
         assert (result.status, result.launcher, result.actor_steps) == ("finished", "ray", 600)
         assert toy.saved_replay(result.workdir)["version"].max() > 0
 
-        _graph.LearnerNode = faults.Forgetful
+        graph.LearnerNode = faults.Forgetful
         with pytest.raises(RunError, match=r"New parameters are not reaching actor_0.*served version 2"):
             run("forgetful")
 
-        _graph.LearnerNode = faults.Deaf
+        graph.LearnerNode = faults.Deaf
         with pytest.raises(RunError, match=r"learner did not answer the call policy\(\) within 8 s"):
             run("deaf", stall_timeout=3)

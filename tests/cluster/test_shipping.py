@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rltoolkit.launch import _shipping
+from rltoolkit.launch.ray import shipping
 
 pytestmark = pytest.mark.newest
 
@@ -32,7 +32,7 @@ def project(tmp_path, monkeypatch):
 def ship(tmp_path, travellers=()):
     """The names of the project's files that arrive, and the notices."""
     notices = []
-    _shipping.unpack(_shipping.pack(travellers, notices.append), tmp_path / "there")
+    shipping.unpack(shipping.pack(travellers, notices.append), tmp_path / "there")
     arrived = {str(path.relative_to(tmp_path / "there")) for path in tmp_path.glob("there/**/*") if path.is_file()}
     assert not {name.partition("/")[0] for name in arrived} & {"rltoolkit", "numpy", "json", "os.py"}
     return {name for name in arrived if name.startswith("my_")}, "\n".join(notices)
@@ -85,6 +85,6 @@ def test_a_packages_data_travels_but_no_credential(tmp_path, project):
 
 def test_a_package_that_is_too_large_stays_whole(tmp_path, project):
     here = project({"my_giant/__init__.py": "", "my_giant/data": ""})
-    os.truncate(here / "my_giant/data", _shipping.MAX_BYTES + 1)
+    os.truncate(here / "my_giant/data", shipping.MAX_BYTES + 1)
     importlib.import_module("my_giant")
     assert ship(tmp_path) == (set(), "my_giant is over 100 MB, so it is not sent. Install it on each host.")

@@ -8,7 +8,7 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 from rltoolkit import InputError, TimestepError
-from rltoolkit.environments._factory import make_batch, probe
+from rltoolkit.environments.factories import make_batch, probe
 from tests.scripted import Counter, DmCounter, Fixed
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from rltoolkit import InputError
 from rltoolkit.environments import NamedEnvironment, to_batched
-from rltoolkit.environments._factory import make_batch
+from rltoolkit.environments.factories import make_batch
 from rltoolkit.specs import FIRST, IDLE, LAST, MID
 
 games = pytest.importorskip("tests.environments.games")

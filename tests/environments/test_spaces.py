@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rltoolkit import InputError
-from rltoolkit._arrays import flatten_like
-from rltoolkit.agents._actions import ActionCodec
+from rltoolkit.arrays import flatten_like
+from rltoolkit.core.actions import ActionCodec
 from rltoolkit.environments import to_batched
-from rltoolkit.environments._factory import make_batch
-from rltoolkit.environments._spaces import environment_spec
+from rltoolkit.environments.factories import make_batch
+from rltoolkit.environments.spaces import environment_spec
 from rltoolkit.specs import ArraySpec
 from tests.scripted import Fixed
 

@@ -12,8 +12,8 @@ import pytest
 import tree
 
 from rltoolkit import EnvironmentLoop, InputError
-from rltoolkit.environments import NamedEnvironment, _atari, _doom
-from rltoolkit.environments._factory import make_batch
+from rltoolkit.environments import NamedEnvironment, atari, doom
+from rltoolkit.environments.factories import make_batch
 from rltoolkit.replay import Transitions
 from rltoolkit.specs import FIRST, LAST, MID
 from tests.scripted import Recorder, assert_same
@@ -192,7 +192,7 @@ def test_three_lives_worth_five_each_report_fifteen():
         def reset(self, seed):
             return np.zeros((1, 1, 84, 84), np.uint8), {"lives": np.array([3])}
 
-    env = _atari.Atari("Pong", 1, 0, life_loss_ends_return=True)
+    env = atari.Atari("Pong", 1, 0, life_loss_ends_return=True)
     env._env, recorder = ThreeLives(), Recorder(env.spec, Transitions())
     (episode,) = EnvironmentLoop(env, lambda frame: 0, recorder.adder).run(num_episodes=1)
     assert episode.episode_return == 15
@@ -226,7 +226,7 @@ def test_doom_outlives_the_signals_that_interrupt_a_run():
     assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
 
 
-@pytest.mark.parametrize("name", _doom.NAMES[1:])
+@pytest.mark.parametrize("name", doom.NAMES[1:])
 def test_every_doom_scenario_takes_each_of_its_actions(name):
     pytest.importorskip("vizdoom")
     with made(name, [0]) as env:

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 from rltoolkit import InputError
 from rltoolkit.environments import to_batched
-from rltoolkit.environments._serial import SerialBatch
+from rltoolkit.environments.serial import SerialBatch
 from rltoolkit.replay import Sequences, Transitions, Unrolls
 from rltoolkit.specs import FIRST, IDLE, LAST, MID
 from tests.scripted import Counter, CounterActor, record

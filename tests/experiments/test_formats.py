@@ -14,7 +14,7 @@ import pytest
 import rltoolkit
 from rltoolkit import InputError, cli, environments, experiments, networks
 from rltoolkit.agents import dqn, impala
-from rltoolkit.experiments import _record, _run_folder
+from rltoolkit.run_folder import folders, records
 from tests import toy
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1"
@@ -146,16 +146,16 @@ def probes(spec):
 
 
 def test_an_agent_that_would_read_the_policy_differently_is_refused():
-    agent = dqn.DQN(**_run_folder.read_record(FIXTURE / "run")["agent"])
+    agent = dqn.DQN(**folders.read_record(FIXTURE / "run")["agent"])
     assert rltoolkit.load_policy(FIXTURE / "run", agent=dataclasses.replace(agent, discount=0.5))(np.zeros(4)) in (0, 1)
     with pytest.raises(InputError, match=r"agent\.scale_observations: false -> true"):
         rltoolkit.load_policy(FIXTURE / "run", agent=dataclasses.replace(agent, scale_observations=True))
 
 
 def test_a_resume_notices_other_networks_and_rewards_and_gives_newer_settings_their_defaults():
-    old, new = (_run_folder.read_record(FIXTURE / "run") for _ in range(2))
+    old, new = (folders.read_record(FIXTURE / "run") for _ in range(2))
     del old["opponents"], old["agent"]["scale_observations"]
-    assert _record.check_resume(old, new, dqn.DQN()) == []
-    assert _record.check_resume(old, new | {"reward_weights": ["a:1"]}, dqn.DQN()) == ['reward_weights: [] -> ["a:1"]']
+    assert records.check_resume(old, new, dqn.DQN()) == []
+    assert records.check_resume(old, new | {"reward_weights": ["a:1"]}, dqn.DQN()) == ['reward_weights: [] -> ["a:1"]']
     with pytest.raises(InputError, match="custom_networks: true -> false"):
-        _record.check_resume(old | {"custom_networks": True}, new, dqn.DQN())
+        records.check_resume(old | {"custom_networks": True}, new, dqn.DQN())

@@ -9,31 +9,34 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit import InputError, _grpc, experiments, replay
+from rltoolkit import InputError, experiments, replay
 from rltoolkit.agents import Update
-from rltoolkit.agents._model import blank_step
-from rltoolkit.experiments import _preflight
-from rltoolkit.experiments._inference_node import InferenceNode
-from rltoolkit.experiments._learner_node import Published
-from rltoolkit.experiments._messages import PlayerNews, Turn
-from rltoolkit.replay._rows import Chunk
-from rltoolkit.replay._shards import Shards
+from rltoolkit.core.model import blank_step
+from rltoolkit.experiments import preflight
+from rltoolkit.nodes.inference import InferenceNode
+from rltoolkit.nodes.learner import Published
+from rltoolkit.nodes.messages import PlayerNews, Turn
+from rltoolkit.replay.rows import Chunk
+from rltoolkit.replay.shards import Shards
+from rltoolkit.system import grpc
 from tests import toy
 
 UPDATE = """
 import sys
 import jax
 import numpy as np
-from rltoolkit.agents import _devices, _jax, dqn, ppo
-from rltoolkit.agents._learner import Learner
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import dqn, ppo
+from rltoolkit.core.devices import join_processes
+from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.learner import Learner
+from rltoolkit.core.model import Model
 from rltoolkit.environments import to_batched
-from rltoolkit.replay._rows import Sample
+from rltoolkit.replay.rows import Sample
 from tests import toy
 
 output, count, index = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 if count > 1:
-    _devices.join_processes(sys.argv[4], "127.0.0.1", count, index, 60)
+    join_processes(sys.argv[4], "127.0.0.1", count, index, 60)
 results = {"devices": jax.device_count()}
 for agent in (
     dqn.DQN(hidden_sizes=(8,), batch_size=8, prioritized=True, num_sgd_steps_per_step=2),
@@ -51,7 +54,7 @@ for agent in (
     for _ in range(2):
         outcome = learner.step(Sample(*own), 0, 0.0)
     name, state = type(agent).__name__, learner.devices.local(learner.learned.state)
-    results |= {f"{name}/{path}": leaf for path, leaf in _jax.named_arrays(state).items()}
+    results |= {f"{name}/{path}": leaf for path, leaf in jax_utils.named_arrays(state).items()}
     results |= {f"priority/{key}": value for key, value in zip(outcome.keys, outcome.priorities)}
 np.savez(output, **results)
 """
@@ -60,7 +63,7 @@ np.savez(output, **results)
 @pytest.mark.newest
 def test_a_learner_on_several_devices_or_processes_gives_the_update_of_one(tmp_path):
     command, options = toy.script(tmp_path, UPDATE)
-    with _grpc.reserve_port() as holder:
+    with grpc.reserve_port() as holder:
         address = f"127.0.0.1:{holder.getsockname()[1]}"
     runs = {"one": (1, 1, 0), "four": (4, 1, 0), "first": (1, 2, 0), "second": (1, 2, 1)}
     processes = [
@@ -118,7 +121,7 @@ def test_saved_replay_is_dealt_out_among_shards(tmp_path):
 
 def test_shards_of_unequal_size_are_sampled_as_one_table_and_priorities_find_their_windows():
     table = replay.Table(sampler=replay.Prioritized(exponent=1))
-    schema = replay.RowFormat(_preflight.make_plan(toy.config(None), "local").spec, table.windows).schema
+    schema = replay.RowFormat(preflight.make_plan(toy.config(None), "local").spec, table.windows).schema
     tables = [replay.EmbeddedReplay(table, schema, seed) for seed in range(2)]
     for shard, labels in zip(tables, ([0], [1, 2, 3]), strict=True):
         heads, windows = np.zeros(len(labels), schema.head), np.zeros((len(labels), 2), int)
@@ -158,7 +161,7 @@ def test_the_inference_node_batches_requests_and_keeps_the_carry_of_an_actor_tha
             return Published(7, [])
 
     config = toy.config(tmp_path, agent=Counting(), num_envs=2, inference_node=True, inference_deadline=0.5)
-    plan = _preflight.make_plan(config, "ray", 2)
+    plan = preflight.make_plan(config, "ray", 2)
     node, turn = InferenceNode(config, plan, Peers(), Peers()), Turn(0, 0.0, [PlayerNews(7, 1.0, {})], 1)
     first = blank_step(plan.spec, 2)
     later = first._replace(step_type=np.ones(2, np.int8))
@@ -189,4 +192,4 @@ def test_the_inference_node_batches_requests_and_keeps_the_carry_of_an_actor_tha
 )
 def test_nodes_that_cannot_share_the_work_are_refused(tmp_path, settings, message):
     with pytest.raises(InputError, match=message):
-        _preflight.make_plan(toy.config(tmp_path, **settings), "ray", 2)
+        preflight.make_plan(toy.config(tmp_path, **settings), "ray", 2)

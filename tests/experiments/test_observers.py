@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from rltoolkit import InputError, experiments
-from rltoolkit.experiments import _run_folder
+from rltoolkit.run_folder import folders
 from tests import toy
 
 
@@ -34,7 +34,7 @@ def test_an_episodes_last_info_and_its_observers_numbers_reach_every_logger(tmp_
 
     settings = {"logger_factories": [lambda workdir: Collector()], "episode_observers": [observer]}
     result = experiments.run_experiment(toy.config(tmp_path, factory, 300, **settings))
-    assert lines == [*_run_folder.read_lines(tmp_path), "closed"]
+    assert lines == [*folders.read_lines(tmp_path), "closed"]
     assert len(episodes) == result.summary["episodes"] == 100
     assert {(e.observations.shape, e.actions.shape, e.rewards.sum()) for e in episodes} == {((4, 2), (3,), 3)}
     assert {name for name in lines[0] if name.startswith("info/")} == {"info/age", "info/last_action"}

@@ -11,8 +11,9 @@ import pytest
 
 from rltoolkit import InputError, experiments
 from rltoolkit.agents import dqn, ppo
-from rltoolkit.experiments import _plan, _preflight
-from rltoolkit.launch import _machine
+from rltoolkit.experiments import preflight
+from rltoolkit.nodes import plan
+from rltoolkit.system import machine
 from tests import toy
 
 RUNS = [experiments.run_experiment, pytest.param(experiments.run_distributed, marks=pytest.mark.launchpad)]
@@ -86,8 +87,8 @@ def test_the_limits_of_a_cgroup_and_of_its_parents_count(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(_machine, "_CGROUPS", tmp_path / "fs")
-    monkeypatch.setattr(_machine, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(machine, "_CGROUPS", tmp_path / "fs")
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "cgroup")
     config = toy.config(tmp_path / "run", steps=10**7, agent=toy.Tally(max_replay_size=2 * 10**6))
     with pytest.raises(InputError, match=r"but 0\.1 GB of memory is free"):
         experiments.run_experiment(config)
@@ -111,7 +112,7 @@ def test_a_limit_too_low_for_the_envs_is_refused_with_the_figures(tmp_path, limi
             experiments.run_experiment(toy.config(tmp_path, lambda seed: Hungry(), num_envs=5000))
         if limit == resource.RLIMIT_NPROC:
             with pytest.raises(InputError, match=r"the limit is 4000. Raise it with `ulimit -u"):  # for the nodes alone
-                _preflight.make_plan(toy.config(tmp_path), "launchpad", 100)
+                preflight.make_plan(toy.config(tmp_path), "launchpad", 100)
     finally:
         resource.setrlimit(limit, before)
 
@@ -121,7 +122,7 @@ def test_no_stream_is_shared_within_a_run_or_with_the_next_seed():
     drawn = [
         seed
         for run_seed, purpose, incarnation in itertools.product([0, 1], purposes, [0, 1])
-        for seed in _plan.seeds(run_seed, purpose, incarnation, 8)
+        for seed in plan.seeds(run_seed, purpose, incarnation, 8)
     ]
     assert len(set(drawn)) == len(drawn)
     assert np.diff(sorted(drawn)).min() > 8  # a vector env adds each slot's index

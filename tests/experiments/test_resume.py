@@ -8,9 +8,10 @@ import time
 import gymnasium
 import pytest
 
-from rltoolkit import InputError, RunError, _scratch, experiments, replay
+from rltoolkit import InputError, RunError, experiments, replay
 from rltoolkit.agents import dqn
-from rltoolkit.experiments import _run_folder
+from rltoolkit.run_folder import folders
+from rltoolkit.system import scratch
 from tests import toy
 
 
@@ -41,10 +42,10 @@ def test_five_resumes_across_topologies_and_back_ends_carry_everything_on(tmp_pa
         corrected = dict(zip(priorities, rows["reward"][rows["windows"][:, 1]] + 1, strict=True))
         assert all(priorities[window] in (before, corrected[window]) for window, before in known.items())
         known = priorities
-        records.append(_run_folder.read_record(tmp_path) | {"max_num_actor_steps": 0, "replay": None, "launches": None})
+        records.append(folders.read_record(tmp_path) | {"max_num_actor_steps": 0, "replay": None, "launches": None})
     assert len(set(known.values())) == 7
     assert all(record == records[0] for record in records)
-    steps = [line["actor_steps"] for line in _run_folder.read_lines(tmp_path)]
+    steps = [line["actor_steps"] for line in folders.read_lines(tmp_path)]
     assert steps == sorted(steps)
     assert len(toy.checkpoints(tmp_path)) == 3
 
@@ -59,7 +60,7 @@ def test_a_damaged_line_of_metrics_is_named_and_the_run_resumes_without_it(tmp_p
         experiments.run_experiment(longer)
     path.write_text("".join([*others, past_the_checkpoint]))
     assert experiments.run_experiment(longer).resumed_from_step == 600
-    assert not any("padding" in line for line in _run_folder.read_lines(tmp_path))
+    assert not any("padding" in line for line in folders.read_lines(tmp_path))
 
 
 def test_a_fresh_start_a_resume_and_an_overwrite_take_the_same_config(tmp_path):
@@ -186,7 +187,7 @@ def test_other_users_can_write_nothing_whatever_the_umask(tmp_path):
     modes = []
 
     def look_at_scratch(steps):
-        modes.append(stat.S_IMODE(os.stat(_scratch.folder()).st_mode))
+        modes.append(stat.S_IMODE(os.stat(scratch.folder()).st_mode))
 
     before = os.umask(0)
     try:

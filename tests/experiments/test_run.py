@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import rltoolkit
 from rltoolkit import InputError, RunError, TimestepError, experiments, networks
 from rltoolkit.agents import dqn
-from rltoolkit.experiments import _run_folder
+from rltoolkit.run_folder import folders
 from tests import toy
 
 BACK_ENDS = ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)]
@@ -38,7 +38,7 @@ def test_a_run_makes_exactly_the_updates_that_its_ratio_asks_for(tmp_path, repla
     assert {"config.json", "metrics.jsonl", "summary.json", "checkpoints", "logs"} <= {
         p.name for p in tmp_path.iterdir()
     }
-    evaluations = [line["actor_steps"] for line in _run_folder.read_lines(tmp_path) if "eval_return_mean" in line]
+    evaluations = [line["actor_steps"] for line in folders.read_lines(tmp_path) if "eval_return_mean" in line]
     assert evaluations == [256, 512, 600]
     assert result.summary["bottleneck"] in ("env", "policy", "adder", "replay", "learner")
     assert capfd.readouterr().err == ""
@@ -54,7 +54,7 @@ def test_a_slow_env_is_named_as_the_bottleneck(tmp_path):
 def test_one_seed_gives_one_run_bit_for_bit(tmp_path):
     def run(name, seed, **settings):
         experiments.run_experiment(cartpole(tmp_path / name, seed=seed, eval_every=300, **settings))
-        lines = _run_folder.read_lines(tmp_path / name)
+        lines = folders.read_lines(tmp_path / name)
         untimed = [{k: v for k, v in line.items() if "second" not in k} for line in lines]
         return toy.saved(tmp_path / name).checksums, untimed
 

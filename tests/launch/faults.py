@@ -2,7 +2,7 @@
 
 import time
 
-from rltoolkit.experiments._learner_node import LearnerNode
+from rltoolkit.nodes.learner import LearnerNode
 
 
 class Forgetful(LearnerNode):

@@ -15,7 +15,7 @@ import pytest
 
 from benchmarks.chaos import node_pid
 from rltoolkit import InputError, RunError, experiments
-from rltoolkit.experiments import _actor_node, _graph, _learner_node
+from rltoolkit.nodes import actor, graph, learner
 from tests import toy
 from tests.launch import faults
 
@@ -186,24 +186,24 @@ def test_start_up_has_a_deadline(tmp_path):
 
 
 def test_the_run_fails_if_parameters_stop_reaching_the_actors(tmp_path, monkeypatch):
-    monkeypatch.setattr(_graph, "LearnerNode", faults.Forgetful)
+    monkeypatch.setattr(graph, "LearnerNode", faults.Forgetful)
     with pytest.raises(RunError, match=r"New parameters are not reaching actor_0.*served version 2"):
         experiments.run_distributed(toy.config(tmp_path, steps=10**6, max_restarts=1), 1)
 
 
 def test_a_parameter_server_that_stops_answering_is_named_with_the_call(tmp_path, monkeypatch):
-    monkeypatch.setattr(_graph, "LearnerNode", faults.Deaf)
+    monkeypatch.setattr(graph, "LearnerNode", faults.Deaf)
     with pytest.raises(RunError, match=r"learner did not answer the call policy\(\) within 7 s"):
         experiments.run_distributed(toy.config(tmp_path, steps=10**6, stall_timeout=2, max_restarts=0), 1)
 
 
 @pytest.mark.parametrize("run", [experiments.run_experiment, experiments.run_distributed])
 def test_if_every_node_waits_the_run_fails_and_says_for_what(tmp_path, monkeypatch, run):
-    class Idle(_learner_node.LearnerNode):
+    class Idle(learner.LearnerNode):
         def step(self):
-            return _learner_node.Waiting("a miracle")
+            return learner.Waiting("a miracle")
 
-    monkeypatch.setattr(_graph, "LearnerNode", Idle)
+    monkeypatch.setattr(graph, "LearnerNode", Idle)
     expected = r"(?s)Every node is waiting.*learner waits for a miracle.*actor_0 waits for the learner to sample"
     with pytest.raises(RunError, match=expected):
         run(toy.config(tmp_path, steps=10**6, stall_timeout=2))
@@ -230,12 +230,12 @@ def test_only_the_learner_may_take_an_accelerator_and_actors_have_one_thread(tmp
 def test_windows_that_a_dead_actor_never_reported_do_not_leave_the_queue_behind(tmp_path, monkeypatch):
     die = toy.once(tmp_path / "fired", 0, lambda: os._exit(1))
 
-    class Unlucky(_actor_node.ActorNode):
+    class Unlucky(actor.ActorNode):
         def _report(self):
             die(0 if self._players[0].version > 3 else 1)
             return super()._report()
 
-    monkeypatch.setattr(_graph, "ActorNode", Unlucky)
+    monkeypatch.setattr(graph, "ActorNode", Unlucky)
     config = toy.config(tmp_path / "run", steps=3000, agent=toy.Tally(max_lag=0), num_envs=4)
     result = experiments.run_distributed(config, 2)
     assert result.actor_restarts == 1

@@ -8,7 +8,8 @@ import pytest
 
 from benchmarks import cluster_hosts
 from rltoolkit import InputError
-from rltoolkit.monitoring import _loggers, _tensorboard
+from rltoolkit.monitoring import tensorboard
+from rltoolkit.monitoring.loggers import Loggers, check
 from tests import toy
 
 LINES = [
@@ -21,7 +22,7 @@ RETAKEN = {"actor_steps": 5_000_000_050, "seconds": 3.5, "episode_return": 6.0}
 
 def log(folder, names, lines, earlier=(), factories=()):
     notices = []
-    loggers = _loggers.Loggers(folder, {"seed": 3}, names, factories, earlier, notices.append)
+    loggers = Loggers(folder, {"seed": 3}, names, factories, earlier, notices.append)
     for line in lines:
         loggers.write(line)
     loggers.close()
@@ -40,7 +41,7 @@ def test_csv_gains_columns_and_forgets_the_steps_that_a_resume_takes_again(tmp_p
 def test_the_checksum_is_masked_crc32c():
     crc = 0xE3069283  # the standard's check value
     masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-    assert _tensorboard._checksum(b"123456789") == masked.to_bytes(4, "little")
+    assert tensorboard._checksum(b"123456789") == masked.to_bytes(4, "little")
 
 
 def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):
@@ -96,10 +97,10 @@ def test_a_users_logger_gets_the_new_lines_and_one_that_fails_is_dropped(tmp_pat
 
 def test_bad_loggers_are_refused_with_the_fix(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="Did you mean 'tensorboard'"):
-        _loggers.check(["tensorbord"])
+        check(["tensorbord"])
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(InputError, match="pip install wandb"):
-        _loggers.check(["wandb"])
+        check(["wandb"])
     sound = Mine()
     with pytest.raises(InputError, match=r"write\(line\) and close\(\)"):
         log(tmp_path, [], [], factories=[lambda workdir: sound, lambda workdir: Mine])
@@ -113,12 +114,12 @@ def test_weights_and_biases_offline_twice_in_one_process(tmp_path):
         tmp_path,
         f"""
 import pathlib
-from rltoolkit.launch import _janitor
-from rltoolkit.monitoring import _loggers
+from rltoolkit.system import janitor
+from rltoolkit.monitoring.loggers import Loggers, check
 for name in ("first", "second"):
-    with _janitor.guard():
+    with janitor.guard():
         (folder := pathlib.Path(name).absolute()).mkdir()
-        loggers = _loggers.Loggers(folder, {{"agent_name": "my agent"}}, ["wandb"], [], {LINES[:1]}, print)
+        loggers = Loggers(folder, {{"agent_name": "my agent"}}, ["wandb"], [], {LINES[:1]}, print)
         loggers.write({LINES[1]})
         loggers.close()
 """,

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 
-from rltoolkit._errors import InputError
+from rltoolkit.errors import InputError
 from rltoolkit.networks import ActionDistribution, policy_head
 from rltoolkit.specs import ArraySpec
 

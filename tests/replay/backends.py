@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from rltoolkit.replay import EmbeddedReplay, Table, Transitions
-from rltoolkit.replay._rows import Chunk
+from rltoolkit.replay.rows import Chunk
 from tests.adders import reference
 
 BACKENDS = ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)]
@@ -18,7 +18,7 @@ class Opened:
         table = Table(**{"windows": Transitions()} | declared)
         self.format = reference.row_format(table.windows, frame_stack, width)
         if backend == "reverb":
-            from rltoolkit.replay._reverb_server import ReverbServer
+            from rltoolkit.replay.reverb.server import ReverbServer
 
             self.source = ReverbServer(table, self.format.schema._replace(group=group))
             self.replay = self.source.connect(timeout, num_envs)

@@ -8,7 +8,7 @@ import pytest
 from rltoolkit import RunError
 from rltoolkit.adders import Adder
 from rltoolkit.replay import Episodes, Prioritized, Queue, Sequences, Transitions, Uniform, Unrolls
-from rltoolkit.replay._rows import Sample
+from rltoolkit.replay.rows import Sample
 from tests.adders import reference
 from tests.replay.backends import BACKENDS, LARGE, SMALL, assert_frequencies, names_in
 
@@ -54,9 +54,9 @@ def test_an_adders_windows_come_out_as_they_went_in(backend, open_table, layout,
 @every_layout
 @pytest.mark.parametrize("target", BACKENDS)
 def test_an_export_can_be_restored_on_either_back_end(backend, open_table, layout, target, monkeypatch):
-    monkeypatch.setattr("rltoolkit.replay._embedded.EXPORT_BYTES", 2**14)  # so that there are several chunks
+    monkeypatch.setattr("rltoolkit.replay.embedded.EXPORT_BYTES", 2**14)  # so that there are several chunks
     if backend == "reverb":
-        monkeypatch.setattr("rltoolkit.replay._reverb_server.EXPORT_BYTES", 2**14)
+        monkeypatch.setattr("rltoolkit.replay.reverb.server.EXPORT_BYTES", 2**14)
     declared = {"windows": Sequences(3, 1, 1), "frame_stack": 2, **LAYOUTS[layout]}
     old, new = open_table(backend, **declared), open_table(target, **declared)
     fill(old)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from rltoolkit.adders import Adder
 from rltoolkit.replay import EmbeddedReplay, Prioritized, Table, Transitions
-from rltoolkit.replay._priorities import SumTree
+from rltoolkit.replay.priorities import SumTree
 from tests.adders import reference
 from tests.replay.backends import Opened, assert_frequencies, names_in
 
@@ -78,7 +78,7 @@ def test_memory_is_taken_as_the_table_fills_and_stops_when_it_is_full():
 
 
 def test_an_export_is_a_snapshot_and_lets_go_of_its_rows(monkeypatch):
-    monkeypatch.setattr("rltoolkit.replay._embedded.EXPORT_BYTES", 1)
+    monkeypatch.setattr("rltoolkit.replay.embedded.EXPORT_BYTES", 1)
     table = Opened("embedded", capacity=4)
     table.add(range(4))
     export = table.replay._export()

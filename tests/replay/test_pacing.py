@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rltoolkit.replay._pacing import Pacing
+from rltoolkit.replay.pacing import Pacing
 
 PACINGS = st.builds(
     lambda ratio, min_size, batch, spare: Pacing(ratio, min_size, batch, batch + spare),

@@ -10,7 +10,7 @@ import pytest
 
 from rltoolkit import RunError
 from rltoolkit.replay import Prioritized, Table
-from rltoolkit.replay._rows import Chunk
+from rltoolkit.replay.rows import Chunk
 from tests.adders.reference import row_format
 from tests.replay.backends import LARGE, SMALL, Opened, assert_frequencies, names_in
 
@@ -42,7 +42,7 @@ def serve(width):
 
 def outlive_a_server(width):
     """Prints the name of each call that fails, and how long it took."""
-    from rltoolkit.replay._reverb_client import ReverbReplay
+    from rltoolkit.replay.reverb.client import ReverbReplay
 
     table = Table(sampler=Prioritized())
     schema = row_format(table.windows, width=width).schema

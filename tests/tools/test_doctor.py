@@ -1,11 +1,11 @@
 import importlib.util
 import resource
 
-from rltoolkit.tools import _doctor
+from rltoolkit.analysis import doctor
 
 
 def test_it_names_what_works_what_is_broken_and_each_fix(command, monkeypatch):
-    monkeypatch.setitem(_doctor._PROBES, "ray", "raise ImportError('libray.so is missing')")
+    monkeypatch.setitem(doctor._PROBES, "ray", "raise ImportError('libray.so is missing')")
     monkeypatch.setattr(resource, "getrlimit", lambda kind: (20, 20))
     code, shown = command("doctor")
     assert code == 1

@@ -10,7 +10,7 @@ import pytest
 
 from rltoolkit import experiments
 from rltoolkit.environments import NamedEnvironment
-from rltoolkit.monitoring._statistics import estimate
+from rltoolkit.monitoring.intervals import estimate
 from tests import toy
 from tests.tools.runs import FIXTURE
 

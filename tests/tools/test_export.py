@@ -10,13 +10,14 @@ import pytest
 import tree
 
 from rltoolkit import InputError, cli, experiments, load_policy, networks
-from rltoolkit._arrays import named_leaves
-from rltoolkit.agents import _jax, dqn, impala, ppo, r2d2, sac, td3
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import dqn, impala, ppo, r2d2, sac, td3
+from rltoolkit.analysis.onnx import exporting, rules, translation
+from rltoolkit.analysis.onnx.graph import Graph
+from rltoolkit.analysis.sampling import sample
+from rltoolkit.arrays import named_leaves
+from rltoolkit.core.model import Model
+from rltoolkit.core.xla import jax_utils
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
-from rltoolkit.tools import _export, _onnx, _onnx_rules
-from rltoolkit.tools._onnx_graph import Graph
-from rltoolkit.tools._sampling import sample
 from tests import toy
 from tests.tools.runs import FIXTURE
 
@@ -35,15 +36,15 @@ def untrained(agent, spec, factory=None):
         values = random.normal(size=leaf.shape) * (2 / np.prod(leaf.shape[:-1]) ** 0.5 if leaf.ndim > 1 else 0.1)
         return np.asarray(np.abs(values) + 0.5 if "variance" in name else values, leaf.dtype)
 
-    arrays = {name: weights(name, leaf) for name, leaf in _jax.named_arrays(model.policy_shapes).items()}
-    return experiments.Policy(model, _jax.from_named_arrays(model.policy_shapes, arrays), 0, 0.0, 0)
+    arrays = {name: weights(name, leaf) for name, leaf in jax_utils.named_arrays(model.policy_shapes).items()}
+    return experiments.Policy(model, jax_utils.from_named_arrays(model.policy_shapes, arrays), 0, 0.0, 0)
 
 
 class Deployed:
     """Uses a file as docs/tools.md says to, for one env."""
 
     def __init__(self, path, spec):
-        self.session, self.spec = _export.open_session(path), spec
+        self.session, self.spec = exporting.open_session(path), spec
         self.inputs = {each.name: each for each in self.session.get_inputs()}
         self.state = {
             name: np.ones((1, *each.shape[1:]), each.type[7:-1].replace("float", "float32"))
@@ -83,7 +84,7 @@ def newest(*values):
 )
 def test_the_file_acts_as_the_policy_does_and_forgets_at_each_episodes_start(agent, spec, tmp_path):
     policy, random, seen = untrained(agent, spec), np.random.default_rng(5), set()
-    exported = _export.export(policy, tmp_path / "policy.onnx", {})
+    exported = exporting.export(policy, tmp_path / "policy.onnx", {})
     assert exported.same == exported.checked
     deployed = Deployed(tmp_path / "policy.onnx", spec)
     for length in (2, 5, 20):
@@ -129,11 +130,13 @@ def test_common_layers_translate(tmp_path):
 
     graph = Graph()
     inputs = [graph.input(f"input_{index}", spec.shape, spec.dtype) for index, spec in enumerate(specs)]
-    names = _onnx.translate(graph, lambda *values: network.apply(weights, *values), inputs, [s.dtype for s in specs])
+    names = translation.translate(
+        graph, lambda *values: network.apply(weights, *values), inputs, [s.dtype for s in specs]
+    )
     for index, (name, leaf) in enumerate(zip(names, expected, strict=True)):
         graph.output(f"output_{index}", name, leaf.shape[1:], leaf.dtype)
     (tmp_path / "layers.onnx").write_bytes(graph.model("layers", [], {}).SerializeToString())
-    found = _export.open_session(tmp_path / "layers.onnx").run(None, {"input_0": batch[0], "input_1": batch[1]})
+    found = exporting.open_session(tmp_path / "layers.onnx").run(None, {"input_0": batch[0], "input_1": batch[1]})
     for ours, theirs in zip(expected, found, strict=True):
         np.testing.assert_allclose(theirs, ours, atol=1e-4 * max(1, np.abs(ours).max()))
 
@@ -142,14 +145,14 @@ def test_what_cannot_be_exported_is_refused_by_name(tmp_path):
     spec = EnvironmentSpec(VECTOR, CHOICE)
     sorting = untrained(dqn.DQN(**SMALL), spec, lambda spec: networks.Torso(jnp.sort))
     with pytest.raises(InputError, match="primitive `sort`"):
-        _export.export(sorting, tmp_path / "policy.onnx", {})
+        exporting.export(sorting, tmp_path / "policy.onnx", {})
     for agent in (toy.Tally(), dqn.DQN(**SMALL, evaluation_epsilon=0.01)):
         with pytest.raises(InputError, match="acts at random"):
-            _export.export(untrained(agent, spec), tmp_path / "policy.onnx", {})
+            exporting.export(untrained(agent, spec), tmp_path / "policy.onnx", {})
 
 
 def test_a_wrong_graph_fails_and_leaves_the_earlier_file(tmp_path, monkeypatch, capsys):
-    monkeypatch.setitem(_onnx_rules.RULES, "max", _onnx_rules.RULES["min"])
+    monkeypatch.setitem(rules.RULES, "max", rules.RULES["min"])
     (tmp_path / "policy.onnx").write_text("earlier")
     with pytest.raises(SystemExit, match="1"):
         cli.main(["export", str(FIXTURE), f"--output={tmp_path}/policy.onnx"])
@@ -178,6 +181,6 @@ def test_a_trained_normaliser_is_in_the_file(tmp_path):
     cli.main(["export", str(tmp_path), f"--output={tmp_path}/policy.onnx"])
     policy, env = load_policy(tmp_path), make(0)
     observations = np.array([env.reset(seed=seed)[0] for seed in range(20)])
-    (actions,) = _export.open_session(tmp_path / "policy.onnx").run(None, {"observation": observations})
+    (actions,) = exporting.open_session(tmp_path / "policy.onnx").run(None, {"observation": observations})
     np.testing.assert_allclose(actions, [policy(each) for each in observations], atol=1e-5)
     assert actions.std() > 1e-3

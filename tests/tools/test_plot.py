@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from matplotlib.figure import Figure
 
-from rltoolkit.tools import _curves, _runs
+from rltoolkit.analysis import curves, run_logs
 from tests.tools.runs import FIXTURE, logged, write_lines
 
 
@@ -29,13 +29,13 @@ def drawn(monkeypatch):
 def test_seeds_are_averaged_where_they_reach_with_students_band(tmp_path):
     for seed, (offset, steps) in enumerate([(0, 1000), (2, 1000), (7, 500)]):
         logged(tmp_path / str(seed), ramp(offset, steps), seed=seed)
-    runs = _runs.find([str(tmp_path)])
-    curve = _curves.across(runs, "episode_return", "actor_steps", 50, "interval")
+    runs = run_logs.find([str(tmp_path)])
+    curve = curves.across(runs, "episode_return", "actor_steps", 50, "interval")
     np.testing.assert_allclose(curve.mean - curve.x, [3] * 5 + [1] * 5)
     np.testing.assert_allclose(curve.high - curve.mean, [4.303 * (13 / 3) ** 0.5] * 5 + [12.706] * 5, rtol=1e-3)
-    curve = _curves.across(runs, "episode_return", "seconds", 50, "range")
+    curve = curves.across(runs, "episode_return", "seconds", 50, "range")
     assert (curve.x[0], curve.low[0], curve.high[0]) == (2, 100, 107)
-    assert _curves.across(runs[:1], "steps_per_second", "actor_steps", 1, "range").mean == pytest.approx(20, rel=1e-3)
+    assert curves.across(runs[:1], "steps_per_second", "actor_steps", 1, "range").mean == pytest.approx(20, rel=1e-3)
 
 
 def test_groups_are_labelled_by_what_differs(command, tmp_path, drawn):

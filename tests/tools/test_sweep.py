@@ -6,22 +6,22 @@ import sys
 
 import pytest
 
-from rltoolkit.tools import _search
+from rltoolkit.experiments.sweeps import search
 from tests import commands, toy
 
 TINY = ["dqn", *commands.TINY, "--workdir=sweep"]
 
 
 def test_a_random_search_stays_in_range_and_can_be_extended():
-    space = {"rate": _search.Range(1e-5, 1e-1, True), "n": _search.Range(1, 3, False), "head": ["a", "b"]}
-    space["discount"] = _search.Range(0.999, 0.9999, False)
-    points = _search.draws(space, 400, seed=0)
-    assert points[:5] == _search.draws(space, 5, seed=0) != _search.draws(space, 5, seed=1)
+    space = {"rate": search.Range(1e-5, 1e-1, True), "n": search.Range(1, 3, False), "head": ["a", "b"]}
+    space["discount"] = search.Range(0.999, 0.9999, False)
+    points = search.draws(space, 400, seed=0)
+    assert points[:5] == search.draws(space, 5, seed=0) != search.draws(space, 5, seed=1)
     assert 160 < sum(point["rate"] < 1e-3 for point in points) < 240
     assert all(1e-5 <= point["rate"] <= 1e-1 and 0.999 <= point["discount"] <= 0.9999 for point in points)
     assert len({point["discount"] for point in points}) > 100
     assert {(point["n"], point["head"]) for point in points} == {(n, head) for n in (1, 2, 3) for head in "ab"}
-    assert len(_search.draws({"head": ["a", "b"]}, 10, seed=0)) == 2
+    assert len(search.draws({"head": ["a", "b"]}, 10, seed=0)) == 2
 
 
 def test_the_table_ranks_the_mean_over_seeds(command, tmp_path):

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from rltoolkit.agents import Update, param
-from rltoolkit.experiments import _checkpoints
+from rltoolkit.run_folder import checkpoints
 from tests import toy
 
 TRACES = []
@@ -62,5 +62,5 @@ def decisions(workdir):
 
 
 def state(workdir, member):
-    arrays = toy.saved(workdir).read(_checkpoints.part_of(member, "learner"))
+    arrays = toy.saved(workdir).read(checkpoints.part_of(member, "learner"))
     return {name.removeprefix("state/").removeprefix("agent/"): array for name, array in arrays.items()}

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 from rltoolkit import experiments
 from rltoolkit.agents import dqn, ppo
 from rltoolkit.environments import NamedEnvironment
-from rltoolkit.experiments._population import _ranges, _standings
-from rltoolkit.experiments._population._standings import Standing
+from rltoolkit.population import standings
+from rltoolkit.population.ranges import Range, mutate, spread
+from rltoolkit.population.standings import Standing
+from rltoolkit.run_folder.folders import read_lines
 from tests import toy
 from tests.experiments.population import members
 
@@ -58,23 +60,23 @@ def test_no_move_is_illegal_in_a_turn_based_game_with_masks(tmp_path, agent):
     result = experiments.run_experiment(
         toy.config(tmp_path, factory, 1500, agent, num_envs=4, episode_observers=[legal])
     )
-    lines = experiments._run_folder.read_lines(tmp_path)
+    lines = read_lines(tmp_path)
     assert {line["episode/legal"] for line in lines if "episode/legal" in line} == {1}
     assert (result.learner_steps > 0, result.summary["skipped_updates"]) == (True, 0)
 
 
 def test_ratings_follow_the_odds():
-    weak, strong = _standings.from_matches([[0, 1000], [3000, 0]])
+    weak, strong = standings.from_matches([[0, 1000], [3000, 0]])
     assert strong.score - weak.score == pytest.approx(400 * math.log10(3), abs=1)
     assert weak.is_clearly_below(strong, 2)
-    weak, strong, absent = _standings.from_matches([[0, 4, 0], [6, 0, 0], [0, 0, 0]])
+    weak, strong, absent = standings.from_matches([[0, 4, 0], [6, 0, 0], [0, 0, 0]])
     assert (weak.is_clearly_below(strong, 2), absent) == (False, None)
 
 
 @pytest.mark.parametrize("offset", [-1000, 0, 1000])
 def test_a_gap_is_real_only_beyond_the_noise_whatever_the_sign(offset):
     noise = np.tile([-10.0, 10.0], 8) + offset
-    low, near, far, none = _standings.from_episodes([list(noise), list(noise + 5), list(noise + 9), []])
+    low, near, far, none = standings.from_episodes([list(noise), list(noise + 5), list(noise + 9), []])
     assert (low.is_clearly_below(near, 2), low.is_clearly_below(far, 2), none) == (False, True, None)
     assert not Standing(offset, 0).is_clearly_below(Standing(offset, 0), 2)
 
@@ -83,7 +85,7 @@ def test_a_gap_is_real_only_beyond_the_noise_whatever_the_sign(offset):
 def test_equal_members_seldom_seem_to_differ(episodes):
     rng, alarms = np.random.default_rng(0), 0
     for _ in range(100):
-        ranked = sorted(_standings.from_episodes(rng.normal(size=(8, episodes)).tolist()), key=lambda each: each.score)
+        ranked = sorted(standings.from_episodes(rng.normal(size=(8, episodes)).tolist()), key=lambda each: each.score)
         alarms += ranked[0].is_clearly_below(ranked[-1], 8)
     assert alarms <= 20 if episodes == 2 else alarms <= 8
 
@@ -95,12 +97,12 @@ def test_a_population_that_only_plays_itself_at_a_zero_sum_game_is_told_the_fix(
 
 @given(st.floats(-10, 10), st.floats(1e-3, 1e3), st.floats(-1e4, 1e4), st.integers(0, 99))
 def test_a_mutation_changes_the_value_and_stays_in_the_range(low, width, value, seed):
-    ranges = {"x": _ranges.Range(low, low + width)}
-    mutated = _ranges.mutate({"x": value}, ranges, np.random.default_rng(seed))["x"]
+    ranges = {"x": Range(low, low + width)}
+    mutated = mutate({"x": value}, ranges, np.random.default_rng(seed))["x"]
     assert low <= mutated <= low + width
     assert mutated != value
 
 
 def test_members_are_spread_over_every_part_of_a_range():
-    values = _ranges.spread({"rate": _ranges.Range(1e-5, 1e-1)}, 4, np.random.default_rng(0))
+    values = spread({"rate": Range(1e-5, 1e-1)}, 4, np.random.default_rng(0))
     assert sorted(math.floor(math.log10(each["rate"])) for each in values) == [-5, -4, -3, -2]

@@ -9,14 +9,13 @@ import pytest
 import rltoolkit
 from benchmarks.cluster_hosts import isolated
 from rltoolkit import InputError, experiments
-from rltoolkit.agents import Context, _registry, ppo, r2d2
-from rltoolkit.agents._model import Model
+from rltoolkit.agents import Context, ppo, r2d2, registry
+from rltoolkit.core.model import Model
 from rltoolkit.environments import NamedEnvironment, to_batched
-from rltoolkit.experiments import _preflight
-from rltoolkit.experiments._learner_node import LearnerNode
-from rltoolkit.experiments._population import _ranges
-from rltoolkit.experiments._population._standings import Standing
-from rltoolkit.replay._rows import assemble, columns
+from rltoolkit.experiments import preflight
+from rltoolkit.nodes.learner import LearnerNode
+from rltoolkit.population.standings import Standing
+from rltoolkit.replay.rows import assemble, columns
 from tests import toy
 from tests.experiments.population import members
 from tests.experiments.population.members import Bidder
@@ -70,8 +69,8 @@ def test_members_learn_from_their_own_steps_alone_however_many_slots_there_are(t
 
 
 def test_a_member_that_mutates_to_a_learning_rate_of_0_keeps_its_donors_weights(tmp_path, monkeypatch):
-    monkeypatch.setattr(_ranges, "spread", lambda ranges, count, rng: [{"learning_rate": 1e-3}])
-    monkeypatch.setattr(_ranges, "mutate", lambda values, ranges, rng: {"learning_rate": 0.0})
+    monkeypatch.setattr("rltoolkit.population.ranges.spread", lambda ranges, count, rng: [{"learning_rate": 1e-3}])
+    monkeypatch.setattr("rltoolkit.population.ranges.mutate", lambda values, ranges, rng: {"learning_rate": 0.0})
     agent = ppo.PPO(hidden_sizes=(4,), unroll_length=4, num_minibatches=1, num_epochs=1, final_learning_rate_scale=1)
     settings = {"population": 2, "num_envs": 2, "population_period": 200, "tune": ["learning_rate:0:1"]}
     config = toy.config(tmp_path, lambda seed: toy.Env(length=4), 201, agent, **settings)
@@ -166,11 +165,11 @@ def test_bad_population_settings_are_refused(tmp_path, settings, message):
         experiments.run_experiment(members.config(tmp_path, **settings))
 
 
-@pytest.mark.parametrize("name", sorted(set(_registry.AGENTS) - {"apex", "qr_dqn"}))
+@pytest.mark.parametrize("name", sorted(set(registry.AGENTS) - {"apex", "qr_dqn"}))
 def test_every_tunable_hyperparameter_can_be_traced(name):
-    agent = _registry.agent_class(name)(**_registry.preset(name, [])["agent"])
-    factory = NamedEnvironment(_registry.preset(name, [])["env_name"])
-    plan = _preflight.make_plan(toy.config(None, factory, 5000, agent, population=2), "local")
+    agent = registry.agent_class(name)(**registry.preset(name, [])["agent"])
+    factory = NamedEnvironment(registry.preset(name, [])["env_name"])
+    plan = preflight.make_plan(toy.config(None, factory, 5000, agent, population=2), "local")
     model = Model(agent, to_batched(factory(0)).spec, None, plan.rules.tuned)
     rows, heads = np.zeros((4, plan.schema.length), plan.schema.row), np.zeros(4, plan.schema.head)
 
@@ -244,7 +243,7 @@ def test_a_population_runs_under_ray(tmp_path):
     body = """
 import pathlib
 from rltoolkit import experiments
-from rltoolkit.replay._rows import assemble
+from rltoolkit.replay.rows import assemble
 from tests.experiments.population import members
 experiments.run_distributed(members.config(pathlib.Path("run"), population_period=1200), 2, launcher="ray")
 """

@@ -1,0 +1,145 @@
+"""The adder: buffers validated rows, and writes them to replay as windows."""
+
+import itertools
+from typing import Any
+
+import dm_env
+import numpy as np
+
+from rltoolkit.adders.validation import Contents, EpisodeLimit, Order, step_contents
+from rltoolkit.adders.windows import Cutter, Spans
+from rltoolkit.arrays import flatten_like, unflatten
+from rltoolkit.environments.serial import from_timestep, scalars
+from rltoolkit.errors import TimestepError
+from rltoolkit.replay import Episodes, RowFormat, Unrolls
+from rltoolkit.replay.rows import PAD, Chunk, Writer, compact
+from rltoolkit.specs import IDLE, LAST, MID, Step, Tree
+
+_ID_OFFSETS = itertools.count(step=2**44)  # adders that share a writer must not share row ids
+
+
+class Adder:
+    """Turns the timesteps of a batch of envs into transitions, sequences, episodes or unrolls.
+
+    It takes batched `Step`s, or the plain `dm_env.TimeStep`s of a single env. A call that is refused with a
+    `TimestepError` changes nothing. Values are copied, so the caller may reuse its arrays.
+
+    Args:
+        row_format: What is stored, and how it is cut into windows.
+        writer: From `replay.writer()`.
+        num_envs: Slots in each `Step`.
+        flush_every: Calls between writes to replay. Unrolls are written whenever they are full.
+
+    Attributes:
+        version: The policy version that is stored with the actions added from now on.
+        inserted: Windows that have become available in replay.
+    """
+
+    def __init__(self, row_format: RowFormat, writer: Writer, num_envs: int = 1, flush_every: int = 1) -> None:
+        self.version = 0
+        self.inserted = 0
+        self._format, self._writer, self._flush_every = row_format, writer, flush_every
+        self._unrolls = isinstance(row_format.windows, Unrolls)
+        self._order, self._cutter = Order(num_envs), Cutter(row_format, num_envs)
+        if isinstance(row_format.windows, Episodes):
+            self._order = EpisodeLimit(num_envs, row_format.windows.length)
+        self._id_offset = next(_ID_OFFSETS) % 2**62
+        spec = row_format.spec
+        self._step_contents = step_contents(spec.observations, num_envs)
+        self._choice_specs = {"action": spec.actions, "extras": row_format.extras, "carry": row_format.carry}
+        self._choice_contents = Contents(self._choice_specs, num_envs)
+
+        # Each slot has a ring of rows. An action goes into the row of the timestep that will follow it.
+        schema = row_format.schema
+        self._ring = schema.length + flush_every + 1
+        self._offsets = np.arange(schema.length) - (spec.frame_stack - 1) - row_format.windows.burn_in
+        self._rows = np.zeros((self._ring, num_envs), schema.row)
+        self._heads = np.zeros((self._ring, num_envs), schema.head)
+        self._heads["slot"] = np.arange(num_envs)
+        self._fields = {name: ring[name] for ring in (self._rows, self._heads) for name in ring.dtype.names or ()}
+        self._calls = self._unflushed = 0
+        self._idle_counts: np.ndarray | None = None  # until a slot idles, all are at position _calls
+        self._acting: np.ndarray | None = None  # the slots with no action pending, or None for all
+
+    def add_first(self, timestep: Step | dm_env.TimeStep) -> None:
+        """Starts episodes, with the result of the env's `reset`. In a `Step`, the other slots are IDLE."""
+        self._append({}, timestep)
+
+    def add(self, action: Tree, next_timestep: Step | dm_env.TimeStep, extras: Tree = (), carry: Tree = ()) -> None:
+        """Records an action and the timestep that followed. `carry` is the state from before the action."""
+        parts = [action, extras, carry]
+        if not isinstance(next_timestep, Step):
+            parts = [_batch_of_one(*named, part) for named, part in zip(self._choice_specs.items(), parts, strict=True)]
+        choice = self._choice_contents.check(parts)
+        choice["version"] = self.version
+        self._append(choice, next_timestep)
+
+    def flush(self) -> None:
+        """Writes the windows that are complete."""
+        counts = self._counts()
+        if not self._unrolls:
+            self._unflushed = 0
+            self._write(self._cutter.within_episodes(self._fields["step_type"], counts))
+        elif self._cutter.steps_waiting(counts) >= self._format.windows.length:
+            self._unflushed = 1  # the last row starts the next unroll
+            self._write(self._cutter.unrolls(counts))
+
+    def _append(self, choice: dict[str, Any], timestep: Step | dm_env.TimeStep) -> None:
+        step = timestep if isinstance(timestep, Step) else self._as_step(timestep)
+        outcome = self._step_contents.check(step)
+        if not choice and (stepped := np.flatnonzero(np.isin(outcome["step_type"], (MID, LAST)))).size:
+            raise TimestepError(
+                f"Env slot {stepped[0]} gave add_first a timestep that is not FIRST. "
+                "Pass it to add, with the action that led to it."
+            )
+        self._order.advance(outcome["step_type"])
+
+        if self._idle_counts is None and IDLE not in outcome["step_type"].tobytes():
+            cell = self._calls % self._ring
+            for name, value in (choice | outcome).items():
+                self._fields[name][cell] = value
+        else:
+            self._append_unevenly(choice, outcome)
+        self._calls += 1
+        self._unflushed += 1
+        if self._unflushed > (self._format.windows.length if self._unrolls else self._flush_every - 1):
+            self.flush()
+
+    def _append_unevenly(self, choice: dict[str, Any], outcome: dict[str, Any]) -> None:
+        cells, idle = self._counts() % self._ring, outcome["step_type"] == IDLE
+        acting = np.arange(len(idle)) if self._acting is None else self._acting
+        reporting = np.flatnonzero(~idle)
+        self._acting = reporting if choice else np.union1d(acting, reporting)  # add_first leaves no action pending
+        for slots, values in ((acting, choice), (reporting, outcome)):
+            for name, value in values.items():
+                self._fields[name][cells[slots], slots] = value if name == "version" else value[slots]
+        self._idle_counts = idle.astype(np.int64) if self._idle_counts is None else self._idle_counts + idle
+
+    def _counts(self) -> np.ndarray:
+        """The rows that each slot has produced."""
+        if self._idle_counts is None:
+            return np.full(self._rows.shape[1], self._calls)
+        return self._calls - self._idle_counts
+
+    def _write(self, spans: Spans) -> None:
+        if not len(spans.slot):
+            return
+        num_envs, period = self._rows.shape[1], self._rows.size
+        positions = spans.start[:, None] + self._offsets
+        real = (positions >= spans.lowest[:, None]) & (positions <= spans.highest[:, None])
+        ids, windows = compact(np.where(real, positions * num_envs + spans.slot[:, None], PAD))
+        first_action = np.maximum(spans.start - self._format.windows.burn_in, spans.lowest) + 1
+        heads = self._heads.take((first_action * num_envs + spans.slot) % period)
+        chunk = Chunk(self._rows.take(ids % period), windows, heads, row_ids=ids + self._id_offset, id_period=period)
+        self.inserted += self._writer.write(chunk)
+
+    def _as_step(self, timestep: dm_env.TimeStep) -> Step:
+        if not isinstance(timestep, dm_env.TimeStep):
+            raise TimestepError(f"An adder takes a dm_env.TimeStep or a batched Step, but got {timestep!r:.80}.")
+        step_type, reward, discount, observation = from_timestep(timestep)
+        observation = _batch_of_one("observation", self._format.spec.observations, observation)
+        return Step([step_type], scalars([reward], "reward"), scalars([discount], "discount"), observation)
+
+
+def _batch_of_one(name: str, specs: Tree, value: Tree) -> Tree:
+    return unflatten(specs, [[leaf] for leaf in flatten_like(specs, value, f"The {name}")])

@@ -1,0 +1,145 @@
+"""Checks the order, structure, shape, dtype and values of what is about to be stored."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from rltoolkit.arrays import check_categories, conform, flatten_like, named_leaves
+from rltoolkit.errors import TimestepError
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
+
+_LARGEST_REWARD = 1e19  # the square of a much larger one, as in a loss, overflows float32
+_BETWEEN, _DURING, _WRONG = 0, 1, 2
+_NEXT_STATE = np.full((2, 256), _WRONG, np.uint8)  # by state and step type
+_NEXT_STATE[_BETWEEN, [FIRST, IDLE]] = _DURING, _BETWEEN
+_NEXT_STATE[_DURING, [MID, LAST, IDLE]] = _DURING, _BETWEEN, _DURING
+
+
+class Order:
+    """Follows where each env slot stands in its episode."""
+
+    def __init__(self, num_envs: int) -> None:
+        self._state = np.full(num_envs, _BETWEEN, np.uint8)
+        self._all_mid, self._all_during = bytes([MID] * num_envs), bytes([_DURING] * num_envs)
+
+    def advance(self, step_type: np.ndarray) -> None:
+        """Raises, and changes nothing, if some slot cannot come to this step type next."""
+        if step_type.tobytes() == self._all_mid and self._state.tobytes() == self._all_during:
+            return
+        state = _NEXT_STATE[self._state, step_type]
+        slot = state.tobytes().find(_WRONG)
+        if slot < 0:
+            self._state = state
+        elif step_type[slot] == FIRST:
+            raise TimestepError(
+                f"Env slot {slot} gave a FIRST timestep in mid-episode. The likely cause is a shared env, which "
+                "something else has reset. Make the factory build a new env on every call."
+            )
+        elif step_type[slot] in (MID, LAST):
+            raise TimestepError(
+                f"Env slot {slot} gave a timestep outside an episode. After LAST, and at the start, "
+                "reset the env and pass its FIRST timestep to add_first."
+            )
+        else:
+            raise TimestepError(f"Env slot {slot} gave the unknown step type {step_type[slot]}.")
+
+
+class EpisodeLimit(Order):
+    """Also refuses a step after which an episode could not end within `limit` steps."""
+
+    def __init__(self, num_envs: int, limit: int) -> None:
+        super().__init__(num_envs)
+        self._limit, self._lengths = limit, np.zeros(num_envs, np.int64)
+
+    def advance(self, step_type: np.ndarray) -> None:
+        lengths = np.where(step_type == LAST, 0, self._lengths + (step_type == MID))
+        if lengths.max() >= self._limit:
+            raise TimestepError(
+                f"An episode of env slot {lengths.argmax()} is longer than the {self._limit} steps that replay "
+                "has room for. Raise the length of Episodes, or give the env a time limit."
+            )
+        super().advance(step_type)
+        self._lengths = lengths
+
+
+class Contents:
+    """Checks batched parts of a row, such as the reward and the observation, against their specs.
+
+    Categories must lie in their space, discounts in [0, 1], and floats must be finite. The bounds of a quantity are
+    not checked: many envs overshoot them, and as nothing here clips to them, no data is lost.
+    """
+
+    def __init__(self, specs: Mapping[str, Tree], num_envs: int) -> None:
+        self._parts = [(tree_of_specs, f"The {name}") for name, tree_of_specs in specs.items()]
+        self._leaves = [
+            (leaf, spec, (num_envs, *spec.shape), _quick_test(leaf, spec, num_envs))
+            for name, tree_of_specs in specs.items()
+            for leaf, spec in named_leaves(name, tree_of_specs).items()
+        ]
+
+    def check(self, parts: Sequence[Any]) -> dict[str, Any]:
+        """Each leaf, cast to its spec, under its field's name. This runs on every step, so it makes few calls."""
+        values = []
+        for (specs, label), part in zip(self._parts, parts, strict=True):
+            if type(specs) is ArraySpec:
+                values.append(part)
+            elif specs or part is not specs:  # anything but the usual () for no extras
+                values += flatten_like(specs, part, label)
+        checked: dict[str, Any] = {}
+        for (name, spec, shape, is_valid), array in zip(self._leaves, values, strict=True):
+            if not (type(array) is np.ndarray and array.dtype is spec.dtype and array.shape == shape):
+                array = conform(array, shape, spec.dtype, f"The {name}")
+            if is_valid and not is_valid(array):
+                _check_each_slot(name, spec, array, checked.get("step_type"))
+            checked[name] = array
+        return checked
+
+
+def _quick_test(name: str, spec: ArraySpec, num_envs: int) -> Callable[[np.ndarray], bool] | None:
+    """Whether all of a leaf's values are valid. On small arrays, bytes and lists are quicker than NumPy."""
+    if name == "discount":
+        usual = np.ones(num_envs, np.float32).tobytes()
+        return lambda array: array.tobytes() == usual or all(0 <= value <= 1 for value in set(array.tolist()))
+    if name == "reward":
+        return lambda array: all(abs(value) <= _LARGEST_REWARD for value in set(array.tolist()))
+    if spec.discrete and not spec.shape:
+        low, high = int(spec.minimum), int(spec.maximum)
+        return lambda array: low <= min(values := array.tolist()) and max(values) <= high
+    if spec.discrete:
+        return lambda array: 0 not in ((spec.minimum <= array) & (array <= spec.maximum)).tobytes()
+    if spec.dtype.kind == "f":
+        return lambda array: 0 not in np.isfinite(array).tobytes()
+    return None
+
+
+def _check_each_slot(name: str, spec: ArraySpec, array: np.ndarray, step_type: np.ndarray | None) -> None:
+    """Names the slot and the value that failed the quick test."""
+    for slot, values in enumerate(array):
+        label, infinite = f"The {name} of env slot {slot}", np.extract(~np.isfinite(values), values)
+        if infinite.size:
+            origin = "policy" if name.startswith(("action", "extras", "carry")) else "env"
+            raise TimestepError(
+                f"{label} holds {infinite[0]}, which would corrupt learning. "
+                f"Make the {origin} give finite {array.dtype} values."
+            )
+        if step_type is not None and step_type[slot] == IDLE:
+            continue  # it reports nothing, so its values are only filling
+        if spec.discrete:
+            check_categories(spec, np.asarray(values), label)
+        elif name == "reward" and abs(values) > _LARGEST_REWARD:
+            raise TimestepError(
+                f"{label} is {values:g}, whose square overflows float32, so no update could learn from it. "
+                "Give a reward that is nearer to the others in size."
+            )
+        elif name == "discount" and not 0 <= values <= 1:
+            raise TimestepError(
+                f"{label} is {values:g}, which is outside [0, 1]. Make the env give 0 where an episode terminates, "
+                "and 1 elsewhere, or a value between them."
+            )
+
+
+def step_contents(observations: Tree, num_envs: int) -> Contents:
+    """The checks for a whole `Step`."""
+    scalar = ArraySpec((), np.float32)
+    return Contents(Step(ArraySpec((), np.int8), scalar, scalar, observations)._asdict(), num_envs)

@@ -1,0 +1,1 @@
+"""Looks at runs, envs and the machine: evaluates, plots, films, exports and checks."""

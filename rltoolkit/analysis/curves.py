@@ -1,0 +1,54 @@
+"""One metric of several runs, brought onto a common axis."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rltoolkit.analysis.run_logs import Run
+from rltoolkit.monitoring.intervals import estimate
+
+
+class Curve(NamedTuple):
+    x: np.ndarray
+    mean: np.ndarray
+    low: np.ndarray  # of the band; NaN where there is one run, or only half of them or fewer
+    high: np.ndarray
+
+
+def series(run: Run, key: str, axis: str, width: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """A metric against `axis`, as its mean in each stretch of `width`."""
+    pairs = [(line[axis], line[key]) for line in run.metrics if axis in line and isinstance(line.get(key), int | float)]
+    x, y = np.array(sorted(pair for pair in pairs if np.isfinite(pair[1])), float).reshape(-1, 2).T
+    if not width:
+        return x, y
+    _, stretch, counts = np.unique(x // width, return_inverse=True, return_counts=True)
+    if key == "steps_per_second":  # lines are a number of steps apart, so it is their durations that add up
+        return np.bincount(stretch, x) / counts, counts / np.bincount(stretch, 1 / y)
+    return np.bincount(stretch, x) / counts, np.bincount(stretch, y) / counts
+
+
+def across(runs: Sequence[Run], key: str, axis: str, points: int, band: str) -> Curve | None:
+    """The mean of the runs that reach each point, with their range or its 95% confidence interval."""
+    end = max(series(run, key, axis)[0].max(initial=0) for run in runs)
+    each = [(x, y) for x, y in (series(run, key, axis, end / points * 1.001) for run in runs) if len(x)]
+    if not each:
+        return None
+    grid = max((x for x, _ in each), key=lambda x: x[-1])
+    # Runs that end within a stretch of each other count as ending together, or the last point would be one run's.
+    reach = end / points * 1.5
+    table = np.array(
+        [np.where((grid >= x[0] - reach) & (grid <= x[-1] + reach), np.interp(grid, x, y), np.nan) for x, y in each]
+    )
+    columns = [column[~np.isnan(column)] for column in table.T]
+    bands = np.array(
+        [_band(column, band) if len(column) > max(1, len(each) / 2) else [np.nan] * 2 for column in columns]
+    )
+    return Curve(grid, np.array([column.mean() for column in columns]), *bands.T)
+
+
+def _band(values: np.ndarray, kind: str) -> tuple[float, float]:
+    if kind == "range":
+        return values.min(), values.max()
+    mean, margin = estimate(values.tolist())
+    return mean - (margin or 0), mean + (margin or 0)

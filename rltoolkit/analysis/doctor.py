@@ -1,0 +1,134 @@
+"""What works on this machine. Native libraries load in processes of their own, because a broken one may crash."""
+
+import concurrent.futures
+import importlib.metadata
+import pathlib
+import platform
+import resource
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+
+import rltoolkit
+from rltoolkit import extras
+from rltoolkit.analysis.findings import FAULT, NOTE, OK, Finding
+from rltoolkit.errors import InputError
+from rltoolkit.experiments import resources
+from rltoolkit.system import machine
+
+_PACKAGES = ("jax", "jaxlib", "dm-haiku", "optax", "numpy", "gymnasium", "ale-py", "dm-launchpad", "dm-reverb", "ray")
+_SUITES = ("Box2D", "bsuite", "dm_control", "minatar", "mujoco", "pettingzoo", "vizdoom")  # modules, named as extras
+_PROBE_SECONDS, _NODES = 120, 7  # of a run with two actors
+# For each module, a program that fails if it cannot be used.
+_PROBES = {
+    "jax": """
+import haiku, jax, optax
+jax.jit(abs)(-1.0)
+print(f"{jax.device_count()} x {jax.devices()[0].device_kind}")
+""",
+    "reverb": """
+from rltoolkit import replay, specs
+from rltoolkit.replay.reverb.server import ReverbServer
+scalar, table = specs.ArraySpec((), "float32"), replay.Table()
+ReverbServer(table, replay.RowFormat(specs.EnvironmentSpec(scalar, scalar), table.windows).schema).close()
+""",
+    "launchpad": "import rltoolkit.launch.local.launchpad",
+    "ray": "import ray",
+}
+_REFERENCE = "It needs Python 3.10 on Linux x86-64, which `make setup` builds."
+_IF_ABSENT = {
+    "jax": "Run `pip install .` in a checkout of rltoolkit.",
+    "reverb": f"{_REFERENCE} Embedded replay serves without it.",
+    "launchpad": f"{_REFERENCE} Plain processes run the same graph without it.",
+    "ray": 'Run `pip install ".[ray]"` in a checkout of rltoolkit.',
+}
+
+
+def examine() -> dict[str, list[Finding]]:
+    """Findings by section. What is merely not installed is a note; what is installed and broken is a fault."""
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        probes = dict(zip(_PROBES, pool.map(_probe, _PROBES), strict=True))
+    return {
+        "Versions": list(_versions()),
+        "Devices": list(_devices(probes["jax"])),
+        "Limits": list(_limits()),
+        "Topologies": list(_topologies(probes)),
+        "Extras": list(_optional()),
+    }
+
+
+def _probe(module: str) -> Finding:
+    if not extras.is_installed(module):
+        return Finding(FAULT if module == "jax" else NOTE, module, f"{module} is not installed. {_IF_ABSENT[module]}")
+    command, root = [sys.executable, "-c", _PROBES[module]], pathlib.Path(rltoolkit.__file__).parents[1]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, cwd=root, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Finding(FAULT, module, f"{module} did not load in {_PROBE_SECONDS} s. Check the limits above.")
+    if done.returncode:
+        cause = (done.stderr.strip().splitlines() or [f"exit code {done.returncode}"])[-1]
+        fix = "`make clean setup` installs versions that work together."
+        return Finding(FAULT, module, f"{module} does not work: {cause.rstrip('.')}. {fix}")
+    return Finding(OK, module, done.stdout.strip())
+
+
+def _versions() -> Iterator[Finding]:
+    def version(package: str) -> str | None:
+        try:
+            return f"{package} {importlib.metadata.version(package)}"
+        except importlib.metadata.PackageNotFoundError:
+            return None
+
+    yield Finding(OK, "rltoolkit", rltoolkit.__version__)
+    yield Finding(OK, "Python", f"{platform.python_version()} on {platform.system()} {platform.machine()}")
+    yield Finding(OK, "packages", ", ".join(filter(None, map(version, _PACKAGES))))
+
+
+def _devices(jax: Finding) -> Iterator[Finding]:
+    yield jax._replace(subject="JAX")
+    if jax.status == OK and jax.text.endswith("cpu") and shutil.which("nvidia-smi"):
+        yield Finding(NOTE, "GPU", 'JAX sees no GPU, but there is a driver. Run `pip install ".[cuda]"` in a checkout.')
+
+
+def _limits() -> Iterator[Finding]:
+    """Those that a run checks before launch, for two actors."""
+
+    def limit(subject: str, kind: int, check: Callable[[int], None], needed: int) -> Finding:
+        try:
+            check(needed)
+        except InputError as error:
+            return Finding(FAULT, subject, str(error).replace("This run", "A run with two actors"))
+        allowed = resource.getrlimit(kind)[0]
+        return Finding(OK, subject, "no ulimit" if allowed == resource.RLIM_INFINITY else f"up to {allowed:,}")
+
+    yield Finding(OK, "cores", str(machine.usable_cores()))
+    yield Finding(OK, "memory", f"{machine.memory()[1] / 1e9:,.1f} GB free")
+    yield Finding(OK, "disk", f"{shutil.disk_usage('.').free / 1e9:,.1f} GB free in this folder")
+    yield limit("threads", resource.RLIMIT_NPROC, machine.require_threads, _NODES * resources.NODE_THREADS)
+    yield limit("open files", resource.RLIMIT_NOFILE, machine.require_files, 2 * resources.NODE_FILES)
+
+
+def _topologies(probes: dict[str, Finding]) -> Iterator[Finding]:
+    topologies = {
+        "one process": (["jax"], "rltoolkit train dqn"),
+        "one process, Reverb": (["jax", "reverb"], "rltoolkit train dqn --replay=reverb"),
+        "Launchpad": (["jax", "launchpad", "reverb"], "rltoolkit train dqn --run_distributed"),
+        "processes": (["jax"], "rltoolkit train dqn --run_distributed --launcher=processes"),
+        "Ray": (["jax", "ray"], "rltoolkit train dqn --run_distributed --launcher=ray"),
+        "Slurm": (["jax", "ray"], "rltoolkit slurm --help"),
+    }
+    for subject, (modules, command) in topologies.items():
+        obstacles = [probes[module] for module in modules if probes[module].status != OK]
+        if subject == "Slurm" and not shutil.which("sbatch"):
+            obstacles.append(Finding(NOTE, subject, "sbatch is not on the PATH. Submit from a cluster's login node."))
+        yield obstacles[0]._replace(subject=subject) if obstacles else Finding(OK, subject, command)
+
+
+def _optional() -> Iterator[Finding]:
+    modules = {extra: list(names) for extra, names in extras.EXTRAS.items()} | {m.lower(): [m] for m in _SUITES}
+    present = sorted(extra for extra, names in modules.items() if all(map(extras.is_installed, names)))
+    yield Finding(OK, "installed", ", ".join(present) or "none")
+    if absent := sorted(modules.keys() - present):
+        fix = f'To add one, run `pip install ".[{absent[0]}]"` in a checkout of rltoolkit.'
+        yield Finding(NOTE, "not installed", f"{', '.join(absent)}. {fix}")

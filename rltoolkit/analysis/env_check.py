@@ -1,0 +1,183 @@
+"""Looks for the faults in an env that would spoil a run, or its repeatability."""
+
+import contextlib
+import copy
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import tree
+
+from rltoolkit.adders.validation import Order, step_contents
+from rltoolkit.analysis.findings import FAULT, NOTE, OK, Finding
+from rltoolkit.analysis.sampling import sample
+from rltoolkit.arrays import named_leaves
+from rltoolkit.core.actions import action_mask, agents_that_fit
+from rltoolkit.environments import BatchedEnvironment, factories
+from rltoolkit.errors import InputError, TimestepError
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
+
+_REPEATED_STEPS = 200  # of each run that is compared with another
+
+
+def check(factory: factories.Factory, num_steps: int) -> Iterator[Finding]:
+    """Stops after a fault that leaves nothing more to learn. An exception of the env's own is raised as it is."""
+    with contextlib.ExitStack() as stack:
+
+        def make(seed: int, index: int) -> Any:
+            return stack.enter_context(contextlib.closing(factories.call(factory, seed, index, False, 1)))
+
+        subject, (source, twin) = "instances", (make(1, 0), make(1, 1))
+        try:
+            factories.refuse_shared(factory, [source, twin])
+            yield Finding(OK, subject, "Each call of the factory gives a new env.")
+            subject = "spaces"
+            player = _Player(source, 1)
+            yield Finding(OK, subject, _describe(player.env))
+            subject, started = "timesteps", time.perf_counter()
+            reference = [player.advance() for _ in range(min(num_steps, _REPEATED_STEPS))]
+            for _ in range(num_steps - len(reference)):
+                player.advance()
+            yield from player.findings(time.perf_counter() - started)
+            subject, repeat = "seeding", _Player(twin, 1)
+            seeding = _check_seeding(reference, [repeat.advance() for _ in reference])
+            if seeding.status == FAULT:
+                yield seeding
+                return
+            # A third plays the same seed again, while a fourth with another seed steps in between.
+            player, other = _Player(make(1, 2), 1), _Player(make(2, 3), 2)
+            again, others = zip(*[(player.advance(), other.advance()) for _ in reference], strict=True)
+            same_start = _same(reference[0], others[0])
+            yield Finding(NOTE, subject, "It repeats, but two seeds gave the same start.") if same_start else seeding
+            yield _check_isolation(reference, list(again))
+        except InputError as error:
+            yield Finding(FAULT, "timesteps" if isinstance(error, TimestepError) else subject, str(error))
+
+
+class _Player:
+    """Takes random legal actions, the same ones for the same seed, and watches what the env returns."""
+
+    def __init__(self, source: Any, seed: int) -> None:
+        self._kept: list[tuple[np.ndarray, np.ndarray]] = []  # arrays that the env returned, with copies
+        self._is_batched, self._reuses = isinstance(source, BatchedEnvironment), False
+        self._watch(source)
+        self.env = factories.to_batched(source, seed, find_mask=True)
+        self._random = np.random.default_rng(seed)
+        self._step: Step | None = None
+        self._order = Order(self.env.num_envs)
+        self._contents = step_contents(self.env.spec.observations, self.env.num_envs)
+        self._outside: dict[str, str] = {}
+        self._steps = self._terminated = self._truncated = 0
+
+    def advance(self) -> Step:
+        step = self.env.reset() if self._step is None else self.env.step(self._choose(self._step))
+        self._step = step = copy.deepcopy(step)
+        self._order.advance(self._contents.check(step)["step_type"])
+        self._steps += np.isin(step.step_type, (MID, LAST)).sum()
+        self._terminated += np.sum((step.step_type == LAST) & (step.discount == 0))
+        self._truncated += np.sum((step.step_type == LAST) & (step.discount != 0))
+        leaves = named_leaves("observation", self.env.spec.observations).items()
+        for (name, spec), values in zip(leaves, tree.flatten(step.observation), strict=True):
+            values = values[step.step_type != IDLE]
+            low, high = (
+                bound.astype(np.float32 if spec.dtype.kind == "f" else float) for bound in (spec.minimum, spec.maximum)
+            )
+            if (strays := values[(values < low) | (values > high)]).size:
+                self._outside.setdefault(name, f"The {name} held {strays[0]:g}, outside its space, {spec}.")
+        return step
+
+    def findings(self, seconds: float) -> Iterator[Finding]:
+        yield Finding(OK, "timesteps", f"{self._steps:,} steps in order, well shaped and finite, in {seconds:.1f} s.")
+        for text in self._outside.values():
+            yield Finding(FAULT, "bounds", f"{text} Widen the space, or clip the value.")
+        if not self._outside:
+            yield Finding(OK, "bounds", "Every observation lay in its space.")
+        if self._terminated + self._truncated:
+            yield Finding(OK, "episodes", f"{self._terminated} terminated and {self._truncated} were truncated.")
+        else:
+            yield Finding(NOTE, "episodes", "None ended. If none ever does, add a time limit, or no return is logged.")
+        reused = "The env rewrites an observation array that it has already returned."
+        if self._reuses and self._is_batched:
+            yield Finding(FAULT, "buffers", f"{reused} A BatchedEnvironment must return new arrays.")
+        elif self._reuses:
+            yield Finding(
+                NOTE, "buffers", f"{reused} rltoolkit copies it in time, but wrappers may not. Return a copy."
+            )
+        else:
+            yield Finding(OK, "buffers", "No observation changed after it was returned.")
+
+    def _watch(self, source: Any) -> None:
+        step = source.step
+
+        def watched(action: Any) -> Any:
+            result = step(action)
+            self._reuses |= any(array.tobytes() != before.tobytes() for array, before in self._kept)
+            observation = getattr(result, "observation", result[0] if isinstance(result, tuple) and result else ())
+            arrays = [leaf for leaf in tree.flatten(observation) if isinstance(leaf, np.ndarray)]
+            self._kept = [(array, array.copy()) for array in arrays] + self._kept[: 3 * len(arrays)]
+            return result
+
+        with contextlib.suppress(AttributeError):  # a compiled env takes no attribute
+            source.step = watched
+
+    def _choose(self, step: Step) -> Tree:
+        specs, legal = self.env.spec.actions, action_mask(step.observation)
+        action = sample(specs, self.env.num_envs, self._random)
+        if legal is None:
+            return action
+        edges = np.cumsum([0, *[n for spec in tree.flatten(specs) if spec.discrete for n in np.ravel(spec.num_values)]])
+        if legal.shape[1:] != (edges[-1],):
+            raise InputError(f"The action_mask has shape {legal.shape[1:]}, but there are {edges[-1]} actions.")
+        scores = np.split(legal * self._random.uniform(0.1, 1, legal.shape), edges[1:-1], axis=1)
+        choices = iter(part.argmax(axis=1) for part in scores)
+
+        def choose(spec: ArraySpec, drawn: np.ndarray) -> np.ndarray:
+            if not spec.discrete:
+                return drawn
+            chosen = np.stack([next(choices) for _ in range(spec.size)], axis=1).reshape(drawn.shape)
+            return (chosen + spec.minimum).astype(spec.dtype)
+
+        return tree.map_structure(choose, specs, action)
+
+
+def _describe(env: BatchedEnvironment) -> str:
+    actions = env.spec.actions
+    seats = f" It has {env.seats} seats." if env.seats > 1 else ""
+    return (
+        f"Observations are {env.spec.observations}, and actions {actions}.{seats} "
+        f"Agents that fit: {agents_that_fit(actions)}."
+    )
+
+
+def _same(ours: Step, theirs: Step) -> bool:
+    return all(map(np.array_equal, tree.flatten(ours), tree.flatten(theirs)))
+
+
+def _first_difference(ours: list[Step], theirs: list[Step]) -> int | None:
+    return next((index for index, pair in enumerate(zip(ours, theirs, strict=True)) if not _same(*pair)), None)
+
+
+def _check_seeding(reference: list[Step], repeat: list[Step]) -> Finding:
+    index = _first_difference(reference, repeat)
+    if index is None:
+        return Finding(OK, "seeding", "One seed and the same actions give the same episodes.")
+    where = "at a reset" if np.any(reference[index].step_type == FIRST) else f"at step {index}"
+    return Finding(
+        FAULT,
+        "seeding",
+        f"Two envs with one seed and the same actions parted {where}. Call super().reset(seed=seed), draw only from "
+        "self.np_random, and keep no state on the class or the module. A dm_env takes its seed from the factory.",
+    )
+
+
+def _check_isolation(reference: list[Step], beside_another: list[Step]) -> Finding:
+    index = _first_difference(reference, beside_another)
+    if index is None:
+        return Finding(OK, "isolation", "Stepping one env leaves another alone.")
+    return Finding(
+        FAULT,
+        "isolation",
+        f"An env went differently at step {index} when another stepped beside it. They share something, such as a "
+        "class attribute, a simulator or NumPy's global generator. Keep all state on the instance.",
+    )

@@ -1,0 +1,203 @@
+"""Writes a policy as an ONNX file, and checks the file against the policy."""
+
+import dataclasses
+import json
+import os
+import pathlib
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import onnx
+import tree
+
+from rltoolkit.agents import Agent, Context
+from rltoolkit.analysis.onnx import translation
+from rltoolkit.analysis.onnx.graph import Graph, Value
+from rltoolkit.analysis.sampling import sample
+from rltoolkit.arrays import named_leaves, unflatten
+from rltoolkit.core.actions import offset_and_scale
+from rltoolkit.core.actor import Memory
+from rltoolkit.core.xla import jax_utils
+from rltoolkit.environments import offsets
+from rltoolkit.errors import InputError, RunError
+from rltoolkit.experiments import Policy
+from rltoolkit.specs import FIRST, MID, Array, ArraySpec, Step, Tree
+
+_GREEDY = {"evaluation_epsilon": 0.0, "greedy_evaluation": True}
+_EPISODE_LENGTHS, _CHECKED_STEPS = np.array([1, 2, 3, 5, 7, 11, 13, 24]), 24
+_TIMESTEP = {
+    "first": ArraySpec((), np.bool_),
+    "reward": ArraySpec((), np.float32),
+    "discount": ArraySpec((), np.float32),
+}
+
+
+class Exported(NamedTuple):
+    inputs: dict[str, str]  # each name's dtype and shape
+    outputs: dict[str, str]
+    checked: int  # decisions
+    same: int
+
+
+def does_better_sampling(agent: Any, policy: Policy) -> bool:
+    """`load_policy` switches an agent to sampling if that was clearly better in the run's evaluation."""
+    loaded = getattr(policy._model.agent, "_agent", policy._model.agent)  # a population wraps its agent
+    return getattr(agent, "greedy_evaluation", True) is None and getattr(loaded, "greedy_evaluation", None) is False
+
+
+def greedy_changes(agent: Any) -> dict[str, Any]:
+    """The hyperparameters that make the agent act at random in evaluation, with the values that stop it."""
+    return {name: value for name, value in _GREEDY.items() if getattr(agent, name, None) not in (value, None)}
+
+
+def greedy(agent: Any) -> Agent:
+    values = {name: value for name, value in _GREEDY.items() if getattr(agent, name, value) != value}
+    return dataclasses.replace(agent, **values)
+
+
+def export(policy: Policy, path: pathlib.Path, metadata: dict[str, Any]) -> Exported:
+    """Raises RunError if the file, in onnxruntime, does not act as the policy does."""
+    with jax.default_matmul_precision("highest"):  # an accelerator would otherwise round more than onnxruntime
+        decision = _Decision(policy)
+        _refuse_randomness(decision)
+        model = _translate(decision, {key: json.dumps(value) for key, value in metadata.items()})
+        onnx.checker.check_model(model, full_check=True)
+        path.write_bytes(model.SerializeToString())
+        checked, same = _compare(policy, open_session(path), decision.state)
+    return Exported(_signature(model.graph.input), _signature(model.graph.output), checked, same)
+
+
+def open_session(path: pathlib.Path) -> Any:
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
+
+
+class _Decision:
+    """One step of the actor in one env, as a function of flat inputs."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.spec, self._policy, self._actor = policy.spec, policy, policy._batched(1, 0)
+        self._memory = (policy._model.row_format.carry, (self.spec.observations,) * (self.spec.frame_stack - 1))
+        self.observations = named_leaves("observation", self.spec.observations)
+        self.state = {f"state_{index}": spec for index, spec in enumerate(jax.tree.leaves(self._memory))}
+        self.inputs = self.observations | _TIMESTEP | self.state
+
+    def __call__(self, *values: Array, key_data: Array = None) -> list[Array]:
+        """The leaves of the agent's action, then those of the next state."""
+        given = {name: value[None] for name, value in zip(self.inputs, values, strict=True)}
+        observation = unflatten(self.spec.observations, [given[name] for name in self.observations])
+        step_type = jax.numpy.where(given["first"], np.int8(FIRST), np.int8(MID))
+        carry, frames = jax.tree.unflatten(jax.tree.structure(self._memory), [given[name] for name in self.state])
+        env_steps, progress = self._policy._progress
+        (action, *_), memory = self._actor.act(
+            self._policy._parameters,
+            Memory(jax_utils.key_data(0) if key_data is None else key_data, carry, frames),
+            Step(step_type, given["reward"], given["discount"], observation),
+            Context(np.float32(env_steps), np.float32(progress), np.zeros(1, np.float32)),
+        )
+        return [leaf[0] for leaf in jax.tree.leaves((action, memory.carry, memory.frames))]
+
+
+def _refuse_randomness(decision: _Decision) -> None:
+    """The file would repeat one draw for ever."""
+    random = np.random.default_rng(0)
+    keys = random.integers(2**32, size=(4096, *jax_utils.key_data(0).shape), dtype=np.uint32)
+    count = len(tree.flatten(decision.spec.actions))
+    with_each_key = jax.jit(jax.vmap(lambda values, key: decision(*values, key_data=key)[:count], (None, 0)))
+    for _ in range(4):
+        values = sample(decision.inputs, 1, random) | {"first": np.ones(1, bool)}
+        actions = with_each_key([values[name][0] for name in decision.inputs], keys)
+        if not all(np.allclose(leaf, leaf[0], atol=1e-6, equal_nan=True) for leaf in jax.device_get(actions)):
+            raise InputError(
+                "This agent acts at random in evaluation, and an exported policy is deterministic. "
+                "Make its `act` choose without the key when `evaluation` is true."
+            )
+
+
+def _translate(decision: _Decision, metadata: dict[str, str]) -> onnx.ModelProto:
+    graph, actions = Graph(), named_leaves("action", decision.spec.actions)
+    inputs = [_input(graph, name, spec) for name, spec in decision.inputs.items()]
+    results = iter(translation.translate(graph, decision, inputs, [spec.dtype for spec in decision.inputs.values()]))
+    for name, spec in actions.items():
+        graph.output(name, _decode(graph, next(results), spec), spec.shape, spec.dtype)
+    for name, spec in decision.state.items():
+        graph.output(f"next_{name}", next(results), spec.shape, spec.dtype)
+    return graph.model("policy", [*decision.observations, *decision.state], metadata)
+
+
+def _input(graph: Graph, name: str, spec: ArraySpec) -> Value:
+    """An observation that has an offset comes in as float64, so that the subtraction loses nothing."""
+    if not spec.shifted:
+        return graph.input(name, spec.shape, spec.dtype)
+    shifted = graph.node("Sub", graph.input(name, spec.shape, np.float64), spec.offset)
+    return Value(graph.cast(shifted, spec.dtype), spec.shape, spec.dtype)
+
+
+def _decode(graph: Graph, action: str, spec: ArraySpec) -> str:
+    """`ActionCodec.decode`, in the graph."""
+    offset, scale = offset_and_scale(spec)
+    if spec.discrete:
+        return action if offset is None else graph.node("Add", graph.cast(action, np.int64), np.asarray(offset))
+    dtype = np.promote_types(spec.dtype, np.float32)
+    action = graph.cast(action, dtype)
+    for operator, operand in (("Mul", scale), ("Add", offset), ("Max", spec.minimum), ("Min", spec.maximum)):
+        action = graph.node(operator, action, np.asarray(operand, dtype))
+    return action
+
+
+def _compare(policy: Policy, session: Any, state_specs: dict[str, ArraySpec]) -> tuple[int, int]:
+    """Plays both on random observations, in episodes of several lengths. Counts the decisions, and the equal ones."""
+    spec, slots, random = policy.spec, len(_EPISODE_LENGTHS), np.random.default_rng(1)
+    actor, state = policy._batched(slots, 1), sample(state_specs, slots, random)  # `first` must clear any state
+    same, faulty_episodes = 0, set()
+    for time in range(_CHECKED_STEPS):
+        first = time % _EPISODE_LENGTHS == 0
+        raw = offsets.restore(spec.observations, sample(spec.observations, slots, random))  # in the env's own units
+        observation = tree.map_structure(
+            lambda leaf, values: offsets.narrow(leaf, values, "The observation"), spec.observations, raw
+        )
+        reward, discount = np.float32(random.normal(size=slots) * ~first), np.ones(slots, np.float32)
+        expected = actor.decide(Step(np.where(first, FIRST, MID).astype(np.int8), reward, discount, observation))
+        offered = dict(zip(named_leaves("observation", spec.observations), tree.flatten(raw), strict=True))
+        offered |= {"first": first, "reward": reward, "discount": discount, **state}
+        results = session.run(None, {each.name: offered[each.name] for each in session.get_inputs()})
+        split = len(results) - len(state)
+        state = dict(zip(state_specs, results[split:], strict=True))
+        agrees = _agree(spec.actions, expected.env_action, results[:split])
+        same += int(agrees.sum())
+        faulty_episodes |= {(slot, time // _EPISODE_LENGTHS[slot]) for slot in np.flatnonzero(~agrees)}
+    checked = slots * _CHECKED_STEPS
+    # Rounding can tip a choice between two actions that are all but tied, and then the rest of that episode.
+    if len(faulty_episodes) > any(leaf.discrete for leaf in tree.flatten(spec.actions)):
+        raise RunError(
+            f"The exported graph chose another action than the policy in {checked - same} of {checked} checks, "
+            "so no file was written. Use rltoolkit.load_policy, and please report this with your network."
+        )
+    return checked, same
+
+
+def _agree(specs: Tree, expected: Tree, found: list[np.ndarray]) -> np.ndarray:
+    """For each slot. Continuous actions may differ by a ten-thousandth of their range."""
+    agreements = []
+    for spec, ours, theirs in zip(tree.flatten(specs), tree.flatten(expected), found, strict=True):
+        if spec.discrete:
+            close = ours == theirs
+        else:
+            extent = np.where(spec.bounded, 2 * offset_and_scale(spec)[1], max(1, np.abs(ours).max()))
+            close = np.abs(ours - theirs) <= 1e-4 * extent + np.spacing(np.abs(ours))
+        agreements.append(close.reshape(len(close), -1).all(axis=1))
+    return np.all(agreements, axis=0)
+
+
+def _signature(values: Any) -> dict[str, str]:
+    def describe(tensor: Any) -> str:
+        sizes = ", ".join(str(axis.dim_param or axis.dim_value) for axis in tensor.shape.dim)
+        return f"{np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type))}[{sizes}]"
+
+    return {value.name: describe(value.type.tensor_type) for value in values}

@@ -1,0 +1,37 @@
+"""Dispatches the subcommands of `rltoolkit`."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+
+import rltoolkit
+from rltoolkit.cli.exit_codes import exit_codes
+from rltoolkit.errors import InputError, suggest
+
+# Each command is the `command(argv)` of its module in `commands`, which is imported only when it is used.
+_COMMANDS = {
+    "train": "Train an agent: rltoolkit train NAME [FLAGS]",
+    "evaluate": "Score a run's policy, and film it",
+    "plot": "Draw learning curves, throughput, lag or a population's history",
+    "export": "Write a run's policy as an ONNX file",
+    "sweep": "Search over flags and seeds, and rank the results",
+    "slurm": "Write and submit a Slurm job that trains on Ray",
+    "graph": "Show an experiment's nodes without launching it",
+    "check-env": "Look for faults in an env",
+    "doctor": "Show what works on this machine, and how to mend the rest",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command line, by default this process's."""
+    name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    with exit_codes():
+        if name in ("-h", "--help"):
+            lines = [f"  {command:<10} {summary}" for command, summary in _COMMANDS.items()]
+            print("\n".join(["usage: rltoolkit COMMAND [--help]", "", *lines]))
+        elif name == "--version":
+            print(rltoolkit.__version__)
+        elif name in _COMMANDS:
+            importlib.import_module(f"rltoolkit.cli.commands.{name.replace('-', '_')}").command(arguments)
+        else:
+            raise InputError(f"There is no command {name!r}. {suggest(name, _COMMANDS)}")

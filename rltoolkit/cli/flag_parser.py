@@ -1,0 +1,120 @@
+"""Reads `--name=value` flags into the fields of `Checked` dataclasses, and describes them."""
+
+import dataclasses
+import shutil
+import sys
+import textwrap
+import typing
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn, TypeVar
+
+from rltoolkit.errors import InputError, suggest
+from rltoolkit.fields import described_fields, parse, type_of
+
+Known = Mapping[str, tuple[Any, str]]  # each flag's dataclass and field
+T = TypeVar("T")
+
+HELP = ("-h", "--help")
+
+
+def flags_of(cls: Any, prefix: str = "") -> dict[str, tuple[Any, str]]:
+    return {prefix + name: (cls, name) for name in described_fields(cls)}
+
+
+def read_command(argv: Sequence[str], cls: type[T], usage: str) -> tuple[list[str], T]:
+    """The words that are no flags, and the flags as a `cls`. With --help it describes them, and exits."""
+    known, operands = flags_of(cls), list[str]()
+    if asks_for_help(argv):
+        show_help(usage, describe(known, {}))
+    options = cls(**read(argv, known, operands))
+    return operands, options
+
+
+def only_operand(operands: Sequence[str], what: str, usage: str) -> str:
+    if len(operands) != 1:
+        found = f", not {' and '.join(map(repr, operands))}" if operands else ""
+        raise InputError(f"Name one {what}{found}.\n{usage.splitlines()[0]}")
+    return operands[0]
+
+
+def asks_for_help(argv: Sequence[str]) -> bool:
+    return any(word in HELP for word in argv)
+
+
+def show_help(*paragraphs: str) -> NoReturn:
+    print("\n\n".join(paragraphs), flush=True)
+    sys.exit(0)
+
+
+def read(argv: Sequence[str], known: Known, operands: list[str] | None = None) -> dict[str, Any]:
+    """Takes `--name=value` and `--name value`; for a switch, `--name` and `--noname` too. The last one holds.
+
+    Any other word is added to `operands`, or refused if there is no such list.
+    """
+    values, rest = {}, list(argv)
+    while rest:
+        word = rest.pop(0)
+        if operands is not None and not word.startswith("-"):
+            operands.append(word)
+            continue
+        if not word.startswith("--"):
+            raise InputError(f"Expected a flag such as --name=value, but got {word!r}.")
+        flag, has_value, text = word[2:].partition("=")
+        flag = flag.replace("-", "_")
+        group, dot, name = flag.rpartition(".")
+        negated = group + dot + name.removeprefix("no") if name.startswith("no") else flag.removeprefix("no")
+        if flag not in known and not has_value and negated in known and _is_switch(*known[negated]):
+            values[negated] = False
+            continue
+        if flag not in known:
+            similar = [f"--{other}" for other in known if not dot or other.startswith(group + dot)]
+            raise InputError(f"There is no flag --{flag}. {suggest(f'--{flag}', similar)}")
+        if not has_value and _is_switch(*known[flag]):
+            text = rest.pop(0) if rest and rest[0].lower() in ("true", "false") else "true"
+        elif not has_value:
+            if not rest or rest[0].startswith("--"):
+                raise InputError(f"--{flag} needs a value, as in --{flag}=VALUE.")
+            text = rest.pop(0)
+        values[flag] = parse(*known[flag], text, f"--{flag}")
+    return values
+
+
+def split_sbatch(argv: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Each `--sbatch.OPTION` as sbatch takes it, and the other words."""
+    prefix = "--sbatch."
+    given = [word.removeprefix(prefix).partition("=") for word in argv if word.startswith(prefix)]
+    options = [f"--{name.replace('_', '-')}{equals}{value}" for name, equals, value in given]
+    return options, [word for word in argv if not word.startswith(prefix)]
+
+
+def as_text(value: Any) -> str:
+    """A value as its flag takes it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    return [f"--{flag}={as_text(value)}" for flag, value in values.items()]
+
+
+def describe(known: Known, defaults: Mapping[str, Any]) -> str:
+    """Each flag with its default and meaning."""
+    width, entries = min(shutil.get_terminal_size().columns, 110), []
+    for flag, (cls, name) in known.items():
+        default = defaults.get(flag, next(f.default for f in dataclasses.fields(cls) if f.name == name))
+        choices = _choices(type_of(cls, name))
+        doc = described_fields(cls)[name].doc + (f" One of {', '.join(choices)}." if choices else "")
+        head = f"  --{flag}={as_text(default)}"
+        entries.append(f"{head}\n{textwrap.fill(doc, width, initial_indent=' ' * 6, subsequent_indent=' ' * 6)}")
+    return "\n".join(entries)
+
+
+def _is_switch(cls: Any, name: str) -> bool:
+    return type_of(cls, name) is bool
+
+
+def _choices(hint: Any) -> list[str]:
+    if typing.get_origin(hint) is typing.Literal:
+        return list(typing.get_args(hint))
+    return [choice for option in typing.get_args(hint) for choice in _choices(option)]

@@ -1,0 +1,1 @@
+"""Acting and learning with any agent: the pure steps, and the classes that compile them."""

@@ -1,0 +1,114 @@
+"""The actions that agents see, and their way back into the env's own space."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tree
+
+from rltoolkit.arrays import unflatten
+from rltoolkit.environments.masks import KEY, has_mask
+from rltoolkit.errors import InputError
+from rltoolkit.specs import Array, ArraySpec, EnvironmentSpec, Tree
+
+
+class ActionCodec:
+    """Hides an env's offsets, bounds and dtypes.
+
+    Attributes:
+        specs: What the agent chooses: int32 from 0, or float32 in [-1, 1]. An element that lacks a bound is
+            not rescaled, and if it has one bound, that is at -1 or 1.
+    """
+
+    def __init__(self, env_specs: Tree) -> None:
+        self._env_specs = env_specs
+        self._leaves = [(spec, *offset_and_scale(spec)) for spec in tree.flatten(env_specs)]
+        self.specs = tree.map_structure(_canonical, env_specs)
+
+    def decode(self, action: Tree) -> Tree:
+        """New NumPy arrays that lie in the env's space."""
+        values = [action] if type(self._env_specs) is ArraySpec else tree.flatten(action)
+        decoded = []
+        for (spec, offset, scale), value in zip(self._leaves, values, strict=True):
+            if not spec.discrete:
+                value = np.minimum(np.maximum(offset + scale * value, spec.minimum), spec.maximum)
+            elif offset is not None:
+                value = value + offset
+            decoded.append(np.array(value, spec.dtype))
+        return unflatten(self._env_specs, decoded)
+
+
+def offset_and_scale(spec: ArraySpec) -> tuple[Any, Any]:
+    if spec.discrete:
+        return spec.minimum.astype(np.int64) if spec.minimum.any() else None, None
+    has_low, has_high = spec.minimum > -1e30, spec.maximum < 1e30
+    low = np.where(has_low, spec.minimum, np.where(has_high, spec.maximum - 2, -1))
+    high = np.where(has_high, spec.maximum, low + 2)
+    return (high + low) / 2, (high - low) / 2
+
+
+def _canonical(spec: ArraySpec) -> ArraySpec:
+    if spec.discrete:
+        return ArraySpec(spec.shape, np.int32, 0, spec.maximum - spec.minimum, discrete=True)
+    limit = np.where(spec.bounded, 1, np.inf)
+    return ArraySpec(spec.shape, np.float32, -limit, limit)
+
+
+def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
+    """The number of actions, for an agent that scores each of them. Refuses any other space."""
+    if not _is_one_choice(spec.actions):
+        raise _refusal(agent, "one discrete choice, such as Discrete(n)", spec.actions)
+    count = int(np.max(spec.actions.num_values))
+    if has_mask(spec.observations):
+        shapes = [part.shape for part in tree.flatten(spec.observations[KEY])]
+        if shapes != [(count,)]:
+            raise InputError(f"The action_mask has the shapes {shapes}. Give it one entry for each of {count} actions.")
+    return count
+
+
+def require_bounded_box(agent: Any, spec: EnvironmentSpec) -> int:
+    """The number of elements in an action, for an agent that squashes them into bounds. Refuses any other space."""
+    if not _is_bounded_box(spec.actions):
+        raise _refusal(agent, "one Box of floats with finite bounds", spec.actions)
+    return spec.actions.size
+
+
+def agents_that_fit(actions: Tree) -> str:
+    """The names of the built-in agents that can choose such actions."""
+    special = ["dqn", "r2d2"] * _is_one_choice(actions) + ["sac", "td3", "d4pg"] * _is_bounded_box(actions)
+    return ", ".join([*special, "ppo", "impala"])
+
+
+def _is_one_choice(actions: Tree) -> bool:
+    return isinstance(actions, ArraySpec) and actions.discrete and actions.size == 1
+
+
+def _is_bounded_box(actions: Tree) -> bool:
+    return isinstance(actions, ArraySpec) and not actions.discrete and bool(np.all(actions.bounded))
+
+
+def _refusal(agent: Any, needs: str, actions: Tree) -> InputError:
+    """Describes the actions in words, because `actions` has lost the env's own offsets and bounds."""
+    if not isinstance(actions, ArraySpec):
+        found = f"a {'Dict' if isinstance(actions, Mapping) else 'Tuple'} of spaces"
+    elif actions.discrete:
+        found = "one discrete choice" if actions.size == 1 else f"{actions.size} discrete choices"
+    else:
+        found = f"a Box of shape {actions.shape} with {'finite' if _is_bounded_box(actions) else 'infinite'} bounds"
+    return InputError(
+        f"{type(agent).__name__} needs an action space that is {needs}, but this env's is {found}. "
+        f"Use an agent that fits: {agents_that_fit(actions)}."
+    )
+
+
+def action_mask(observation: Tree) -> Array | None:
+    """Which actions are legal, [..., A] bool, if the observation is a dict with an `action_mask`.
+
+    A mask in several parts, one for each discrete action, is joined in their order.
+    """
+    if not has_mask(observation):
+        return None
+    first, *others = [part != 0 for part in tree.flatten(observation[KEY])]
+    if not others:
+        return first
+    return (np if isinstance(first, np.ndarray) else first.__array_namespace__()).concatenate([first, *others], -1)

@@ -1,0 +1,1 @@
+"""What makes JAX programs quick to compile and quick to run."""

@@ -1,0 +1,89 @@
+"""Compiles programs with the settings that suit their size, and keeps them on disk."""
+
+import concurrent.futures
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+
+from rltoolkit.core.xla import cache, heap
+
+# Multiply-adds in a typical matrix product or convolution of a program.
+_SPLIT_BY_XLA, _WORTH_THREADS = 1e6, 6e6
+
+
+def now(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Any:
+    """The function compiled for arguments like these. One that runs once is not worth optimising."""
+    return _compile(jax.jit(function).trace(*arguments), runs_once)
+
+
+def in_background(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Callable[..., Any]:
+    """Traces the function now, so that its errors are raised here. The first call waits for the compiler."""
+    executor = concurrent.futures.ThreadPoolExecutor(1, "compiler")
+    compiled = executor.submit(_compile, jax.jit(function).trace(*arguments), runs_once)
+    executor.shutdown(wait=False)
+
+    def wait_for_compile() -> Any:  # the watchdog knows this name, and is patient
+        return compiled.result()
+
+    return lambda *arguments: wait_for_compile()(*arguments)
+
+
+def operations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
+    """Every operation of a traced function, those in calls and loops included, and how often it runs."""
+    for equation in getattr(jaxpr, "eqns", ()):
+        yield equation, repeats
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            yield from operations(inner, repeats * (equation.params.get("length") or 1))
+
+
+def _compile(traced: Any, runs_once: bool = False) -> Any:
+    cache.enable()
+    if jax.default_backend() != "cpu":
+        return traced.lower().compile(_gpu_options())
+    if runs_once:
+        return traced.lower().compile(_cpu_options(None) | {"xla_backend_optimization_level": 0})
+    compiled = traced.lower().compile(_cpu_options(traced.jaxpr))
+    if sizes := compiled.memory_analysis():
+        heap.keep(sizes.temp_size_in_bytes + sizes.output_size_in_bytes)
+    return compiled
+
+
+def _gpu_options() -> dict[str, Any]:
+    """One seed gives one run only if sums are made in a fixed order, and kernels are not picked by timing them."""
+    flag = "xla_gpu_deterministic_ops"
+    return {flag: True} if jax.default_backend() == "gpu" and flag not in os.environ.get("XLA_FLAGS", "") else {}
+
+
+def _cpu_options(jaxpr: Any) -> dict[str, Any]:
+    """Small programs get XLA's older runtime, where it still exists, and one thread.
+
+    That runtime compiles a whole program into one function. The newer one dispatches each operation, which
+    doubles the time of a small gradient step, but it keeps more cores busy on a large one, and has collectives.
+    """
+    size = _typical_product(jaxpr)
+    if size >= _WORTH_THREADS or jax.device_count() > 1 or jax.__version_info__ >= (0, 7):
+        return {}
+    return {
+        "xla_cpu_use_thunk_runtime": False,
+        # The threaded routines have the better kernel, and leave the smallest products whole.
+        "xla_cpu_multi_thread_eigen": size < _SPLIT_BY_XLA,
+        # oneDNN's pass aborts on a wide GRU, and its programs abort if they are loaded with more threads.
+        "xla_disable_hlo_passes": "onednn-contraction-rewriter,cpu-parallel-task-assigner",
+    }
+
+
+def _typical_product(jaxpr: Any) -> float:
+    """The mean size of the products, each weighted by its share of the work."""
+    sizes = [(_multiply_adds(equation), repeats) for equation, repeats in operations(jaxpr)]
+    return sum(size**2 * repeats for size, repeats in sizes) / max(1, sum(size * repeats for size, repeats in sizes))
+
+
+def _multiply_adds(equation: Any) -> int:
+    if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
+        return 0
+    shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]
+    summed = axes[0][1] if equation.primitive.name == "dot_general" else axes.rhs_spec[1:]
+    return equation.outvars[0].aval.size * math.prod(shape[axis] for axis in summed)

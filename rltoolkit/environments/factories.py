@@ -1,0 +1,193 @@
+"""Calls a user's environment factory, and checks and batches what it returns."""
+
+import contextlib
+import inspect
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import dm_env
+import gymnasium
+
+from rltoolkit.environments import fitting
+from rltoolkit.environments.batched import BatchedEnvironment
+from rltoolkit.environments.pettingzoo import GameBatch, game_types
+from rltoolkit.environments.serial import SerialBatch
+from rltoolkit.environments.vector import VectorBatch
+from rltoolkit.errors import InputError
+from rltoolkit.specs import EnvironmentSpec
+
+Factory = Callable[..., Any]
+
+_BATCHED = (BatchedEnvironment, gymnasium.vector.VectorEnv)
+_ENVIRONMENTS = (*_BATCHED, gymnasium.Env, dm_env.Environment)
+_UPDATING = "update_running_mean"
+_NORMALIZERS = {  # by the attribute in which Gymnasium's wrappers, and copies of them, keep their statistics
+    "obs_rms": ("NormalizeObservation", "a loaded or exported policy would see other inputs", "normalize_observations"),
+    "return_rms": ("NormalizeReward", "the scores would be on a scale that drifts", "normalize_value"),
+}
+
+
+def to_batched(env: Any, seed: int | None = None, *, find_mask: bool = False) -> BatchedEnvironment:
+    """Converts a dm_env, a Gymnasium env or vector env, or a PettingZoo env.
+
+    Args:
+        env: The env, which the result closes when it is closed.
+        seed: For Gymnasium's first reset.
+        find_mask: Make that reset now, and if it gives `info["action_mask"]` or the env has an `action_masks()`
+            method, put the mask into every observation. Values that it gives as float64 stay so, even in a float32
+            space. Experiments do this.
+    """
+    if isinstance(env, BatchedEnvironment):
+        return env
+    if isinstance(env, gymnasium.vector.VectorEnv):
+        return VectorBatch(env, seed, find_mask)
+    if _is_environment(env):
+        return _batch_of_singles([env], [seed], find_mask)
+    raise InputError(f"Expected a Gymnasium env or vector env, a PettingZoo env or a dm_env, but got {env!r}.")
+
+
+def make_batch(
+    factory: Factory,
+    seeds: Sequence[int],
+    first_index: int = 0,
+    evaluation: bool = False,
+    pause: float = 0,
+    spec: EnvironmentSpec | None = None,
+) -> BatchedEnvironment:
+    """One env for each seed, made `pause` seconds apart, or the one vector env that the factory returns.
+
+    They are fitted to `spec`, which is the run's.
+    """
+    envs: list[Any] = []
+    with contextlib.ExitStack() as on_error:
+        for index, seed in enumerate(seeds):
+            time.sleep(pause if index else 0)
+            envs.append(call(factory, seed, first_index + index, evaluation, len(seeds)))
+            on_error.callback(envs[-1].close)
+            if isinstance(envs[0], _BATCHED):
+                break
+        refuse_shared(factory, envs)
+        if isinstance(envs[0], _BATCHED):
+            batch = to_batched(envs[0], seeds[0], find_mask=True)
+        else:
+            batch = _batch_of_singles(envs, seeds, find_mask=True)
+        batch = fitting.fit(batch, spec or batch.spec)
+        on_error.pop_all()
+    return batch
+
+
+@contextlib.contextmanager
+def probe(
+    factory: Factory, seeds: Sequence[int], first_index: int, pause: float, stored: EnvironmentSpec | None = None
+) -> Iterator[BatchedEnvironment]:
+    """Calls the factory twice to see that it shares nothing, and lends the first result as the run will see it.
+
+    `stored` is the spec of the run that is resumed, if one is.
+    """
+    with contextlib.ExitStack() as stack:
+        envs = []
+        for index in range(2):
+            time.sleep(pause * index)
+            envs.append(call(factory, seeds[index], first_index + index, False, 1))
+            stack.callback(envs[-1].close)
+        refuse_shared(factory, envs)
+        env = to_batched(envs[0], seeds[0], find_mask=True)
+        yield fitting.fit(env, stored or fitting.choose_spec(env))
+
+
+def describe(factory: Any) -> str:
+    """Names a factory so that its author can find it."""
+    code = getattr(factory, "__code__", None)
+    return f"{factory.__qualname__} ({code.co_filename}:{code.co_firstlineno})" if code else repr(factory)
+
+
+def declares(factory: Factory, name: str) -> bool:
+    """Whether the factory has a parameter of this name."""
+    return name in inspect.signature(factory).parameters
+
+
+def _is_environment(value: Any) -> bool:
+    return isinstance(value, _ENVIRONMENTS + game_types())
+
+
+def _batch_of_singles(envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool) -> BatchedEnvironment:
+    return (GameBatch if isinstance(envs[0], game_types()) else SerialBatch)(envs, seeds, find_mask)
+
+
+def call(factory: Factory, seed: int, env_index: int, evaluation: bool, num_envs: int) -> Any:
+    offered = {"seed": seed, "env_index": env_index, "evaluation": evaluation, "num_envs": num_envs}
+    signature = inspect.signature(factory)
+    keywords = {
+        name: value
+        for name, value in offered.items()
+        if name in signature.parameters and signature.parameters[name].kind != inspect.Parameter.POSITIONAL_ONLY
+    }
+    positional = () if "seed" in keywords else (seed,)
+    if not _fits(signature, positional, keywords):
+        raise InputError(
+            f"The environment factory {describe(factory)} has the parameters {signature}. It must take `seed`, "
+            "as in `lambda seed: make_env()`, and may take `env_index`, `evaluation` and `num_envs`."
+        )
+    env = factory(*positional, **keywords)
+    if not _is_environment(env):
+        raise InputError(
+            f"The environment factory {describe(factory)} returned {env!r}. It must return a gymnasium.Env, "
+            "a Gymnasium vector env, a PettingZoo env or a dm_env.Environment."
+        )
+    for statistics, (wrapper, harm, setting) in _NORMALIZERS.items():
+        if any(_is_updating(layer, statistics) for layer in layers_of(env, {}).values()):
+            env.close()
+            raise InputError(
+                f"The environment factory {describe(factory)} uses a wrapper like {wrapper}. Each env would keep "
+                f"statistics of its own, which no checkpoint holds, so {harm}. Remove the wrapper: PPO and IMPALA "
+                f"have {setting}=True (--agent.{setting}), whose statistics are saved with the policy. For any agent, "
+                "you can instead scale by fixed numbers, or set the wrapper's update_running_mean to False."
+            )
+    return env
+
+
+def _is_updating(layer: Any, statistics: str) -> bool:
+    """Whether this layer of an env keeps running statistics under that name."""
+    if isinstance(layer, gymnasium.vector.AsyncVectorEnv):
+        has_both = all(layer.call("has_wrapper_attr", statistics) + layer.call("has_wrapper_attr", _UPDATING))
+        return has_both and any(layer.call(_UPDATING))
+    return statistics in getattr(layer, "__dict__", {}) and getattr(layer, _UPDATING, True)
+
+
+def _fits(signature: inspect.Signature, positional: tuple[int, ...], keywords: dict[str, Any]) -> bool:
+    """An optional parameter under another name is not the seed: in `partial(gymnasium.make, id)` it is a time limit."""
+    try:
+        bound = signature.bind(*positional, **keywords).arguments
+    except TypeError:
+        return False
+    by_position = [signature.parameters[name] for name in bound if name not in keywords]
+    return all(each.default is each.empty or each.name == "seed" for each in by_position)
+
+
+def refuse_shared(factory: Factory, envs: Sequence[Any]) -> None:
+    seen: set[int] = set()
+    for env in envs:
+        layers = layers_of(env, {})
+        members = [id(member.unwrapped) for layer in layers.values() for member in _members(layer)]
+        if seen & layers.keys() or len(set(members)) < len(members):
+            raise InputError(
+                f"The environment factory {describe(factory)} gave out the same env twice, perhaps in new "
+                "wrappers. Slots that share an env corrupt each other's episodes. Build the env inside the "
+                "factory, as in `lambda seed: gymnasium.make(name)`."
+            )
+        seen |= layers.keys()
+
+
+def _members(env: Any) -> list[Any]:
+    return env.envs if isinstance(env, gymnasium.vector.SyncVectorEnv) else []
+
+
+def layers_of(env: Any, found: dict[int, Any]) -> dict[int, Any]:
+    """The env and all the envs that it holds, by id. Wrappers name their inner env in many ways."""
+    found[id(env)] = env
+    for value in getattr(env, "__dict__", {}).values():
+        for inner in value if isinstance(value, list | tuple) else (value,):
+            if _is_environment(inner) and id(inner) not in found:
+                layers_of(inner, found)
+    return found

@@ -1,0 +1,168 @@
+"""Shows an env as a run's spec describes it.
+
+A new run chooses its spec from the env, and stores it. From then on the stored spec decides what the networks see:
+in every actor, in the evaluator, after a resume and in a loaded policy.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tree
+
+from rltoolkit.arrays import check_categories, conform, flatten_like, named_leaves, unflatten
+from rltoolkit.environments import doom, masks, offsets
+from rltoolkit.environments.batched import BatchedEnvironment
+from rltoolkit.environments.spaces import as_action
+from rltoolkit.specs import IDLE, ArraySpec, EnvironmentSpec, Step, Tree
+
+_PROBE_STEPS = 30
+
+
+def choose_spec(env: BatchedEnvironment) -> EnvironmentSpec:
+    """The spec of a new run. If an observation may need an offset, the env is played briefly to find it."""
+    specs = tree.flatten(env.spec.observations)
+    firsts = _first_observations(env) if any(map(offsets.is_wide, specs)) else [None] * len(specs)
+    narrowed = [offsets.narrow_spec(spec, offsets.choose(spec, x)) for spec, x in zip(specs, firsts, strict=True)]
+    actions = tree.map_structure(_without_false_limits, env.spec.actions)
+    return EnvironmentSpec(unflatten(env.spec.observations, narrowed), actions, env.spec.frame_stack)
+
+
+def fit(env: BatchedEnvironment, spec: EnvironmentSpec, *, any_bounds: bool = False) -> BatchedEnvironment:
+    """The env as a run with this spec sees it. If the env does not fit, the result's spec shows the difference.
+
+    Args:
+        any_bounds: Accept other bounds on the observations, as a variant of the run's task may have.
+    """
+    env = env.inner if isinstance(env, _Fitted) else env  # an earlier fit may have cost it digits
+    unseen = _unseen_key(spec.observations, env.spec.observations)
+    own = _without(unseen, spec.observations, env.spec.observations)
+    wanted = named_leaves("observation", spec.observations)
+    leaves = []
+    for name, leaf in named_leaves("observation", own).items():
+        stored = wanted[name] if name in wanted and wanted[name].shape == leaf.shape else None
+        leaf = offsets.narrow_spec(leaf, stored.offset if stored else None)
+        leaves.append(stored if stored and any_bounds and stored.dtype == leaf.dtype else leaf)
+    own_actions, stored_actions = (tree.map_structure(_without_false_limits, each.actions) for each in (env.spec, spec))
+    actions = spec.actions if own_actions == stored_actions else own_actions
+    seen = EnvironmentSpec(unflatten(own, leaves), actions, env.spec.frame_stack)
+    needs_nothing = seen == env.spec and all(leaf.offset is None for leaf in leaves)
+    return env if needs_nothing else _Fitted(env, seen, unseen)
+
+
+def observe(spec: EnvironmentSpec, observation: Tree) -> Tree:
+    """A checked copy of one observation of the env's own, as a run with this spec sees it."""
+    observation = _without(_unseen_key(spec.observations, observation), spec.observations, observation)
+    leaves = []
+    named = named_leaves("The observation", spec.observations).items()
+    for (label, leaf), values in zip(named, _leaves(spec.observations, observation, ()), strict=True):
+        leaves.append(np.array(offsets.narrow(leaf, values, label)))
+        if leaf.discrete:
+            check_categories(leaf, leaves[-1], label)
+    return unflatten(spec.observations, leaves)
+
+
+class _Fitted(BatchedEnvironment):
+    def __init__(self, env: BatchedEnvironment, spec: EnvironmentSpec, unseen: str | None) -> None:
+        self.inner, self.spec, self.num_envs, self.seats = env, spec, env.num_envs, env.seats
+        self._unseen = unseen
+        self._leaves = list(named_leaves("The observation", spec.observations).items())
+        self._watches = {
+            label: offsets.SignalWatch(leaf, label) for label, leaf in self._leaves if leaf.offset is not None
+        }
+        self._steps_to_watch = offsets.SignalWatch.STEPS
+
+    def reset(self) -> Step:
+        return self._convert(self.inner.reset())
+
+    def step(self, action: Tree) -> Step:
+        return self._convert(self.inner.step(action))
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        return self.inner.scalars()
+
+    def close(self) -> None:
+        self.inner.close()
+
+    def _convert(self, step: Step) -> Step:
+        specs, narrowed = self.spec.observations, []
+        given = flatten_like(specs, _without(self._unseen, specs, step.observation), "The observation")
+        for (label, spec), values in zip(self._leaves, given, strict=True):
+            values = _numbers(values, (self.num_envs, *spec.shape), label)
+            if spec.shifted and IDLE in step.step_type:  # the zeros that fill an idle slot would be far from 0
+                values = values.copy()
+                values[np.equal(step.step_type, IDLE)] = spec.offset
+            if self._steps_to_watch > 0 and label in self._watches:
+                self._watches[label].see(values)
+            narrowed.append(offsets.narrow(spec, values, label))
+        self._steps_to_watch -= 1
+        return Step(step.step_type, step.reward, step.discount, unflatten(specs, narrowed))
+
+
+def _first_observations(env: BatchedEnvironment) -> list[np.ndarray]:
+    """Each leaf's values [T, ...] after a reset, and over a few steps too if one of them is large."""
+
+    def reported(step: Step) -> list[np.ndarray]:
+        leaves = _leaves(env.spec.observations, step.observation, (env.num_envs,))
+        return [leaf[np.not_equal(step.step_type, IDLE)] for leaf in leaves]
+
+    step = env.reset()
+    seen = [reported(step)]
+    pairs = zip(tree.flatten(env.spec.observations), seen[0], strict=True)
+    if any(offsets.is_wide(spec) and np.any(np.abs(values) >= offsets.FAR) for spec, values in pairs):
+        for _ in range(_PROBE_STEPS):
+            step = env.step(_legal_action(env, step.observation))
+            seen.append(reported(step))
+    return [np.concatenate(values) for values in zip(*seen, strict=True)]
+
+
+def _legal_action(env: BatchedEnvironment, observation: Tree) -> Tree:
+    """The first category that any mask allows, and the quantity nearest to 0."""
+    mask = None
+    if masks.has_mask(observation):
+        mask = np.concatenate(
+            [np.reshape(part, (env.num_envs, -1)) for part in tree.flatten(observation[masks.KEY])], 1
+        )
+    leaves = []
+    for spec in tree.flatten(env.spec.actions):
+        low, high = (np.broadcast_to(end, spec.shape).ravel() for end in (spec.minimum, spec.maximum))
+        values = np.tile(low if spec.discrete else np.clip(0, low, high), (env.num_envs, 1)).astype(spec.dtype)
+        if spec.discrete and mask is not None:
+            for element, count in enumerate(high.astype(int) - low.astype(int) + 1):
+                values[:, element] += mask[:, :count].argmax(axis=1).astype(spec.dtype)
+                mask = mask[:, count:]
+        leaves.append(values.reshape(env.num_envs, *spec.shape))
+    return unflatten(env.spec.actions, leaves)
+
+
+def _leaves(specs: Tree, observation: Tree, leading: tuple[int, ...]) -> list[np.ndarray]:
+    named = named_leaves("The observation", specs).items()
+    given = flatten_like(specs, observation, "The observation")
+    return [_numbers(values, leading + spec.shape, label) for (label, spec), values in zip(named, given, strict=True)]
+
+
+def _numbers(values: Any, shape: tuple[int, ...], label: str) -> np.ndarray:
+    """An array of this shape, with all the digits that the values have."""
+    is_numeric = isinstance(values, np.ndarray | np.generic) and values.dtype.kind in "biuf"
+    dtype = values.dtype if is_numeric else np.dtype(np.int64 if type(values) is int else np.float64)
+    return conform(values, shape, dtype, label)
+
+
+def _without_false_limits(action: ArraySpec) -> ArraySpec:
+    return as_action(action) if action.dtype.kind == "f" else action
+
+
+def _unseen_key(stored: Tree, given: Tree) -> str | None:
+    """A run of format 1 has no input for Doom's variables, nor for the mask of `action_masks()`."""
+    for key, part in given.items() if isinstance(given, Mapping) else ():
+        is_newer = key == doom.VARIABLES or isinstance(part, masks.MethodMask)
+        if is_newer and not (isinstance(stored, Mapping) and key in stored):
+            return key
+    return None
+
+
+def _without(key: str | None, stored: Tree, given: Tree) -> Tree:
+    if key is None:
+        return given
+    rest = {name: part for name, part in given.items() if name != key}
+    return rest if isinstance(stored, Mapping) else rest.get("observation", rest)

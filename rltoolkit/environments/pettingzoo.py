@@ -1,0 +1,233 @@
+"""Batches PettingZoo games, parallel or turn-based. Each possible agent of each game is a slot."""
+
+import copy
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tree
+
+from rltoolkit.arrays import conform_tree
+from rltoolkit.environments import masks, suites
+from rltoolkit.environments.batched import BatchedEnvironment, scalars_of
+from rltoolkit.environments.serial import scalars
+from rltoolkit.environments.spaces import as_wide_as_given, environment_spec
+from rltoolkit.errors import InputError
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, EnvironmentSpec, Step, Tree, zeros
+
+_REMOVE_AGENT = "Remove an agent from `agents` once it has terminated or been truncated."
+
+
+def game_types() -> tuple[type, ...]:
+    """PettingZoo's base classes. If it has not been imported, no env can be one of them."""
+    package = sys.modules.get("pettingzoo")
+    return (package.AECEnv, package.ParallelEnv) if package else ()
+
+
+def make(name: str, seed: int, num_envs: int) -> Any:
+    """The parallel form of a game, unless its agents take turns."""
+    package = suites.require("pettingzoo", "pettingzoo", name)
+    ids = {f"pettingzoo/{each.rpartition('/')[2]}": each for each in package.aec_registry}
+    suites.check_name(name, ids)
+    try:
+        return package.make("parallel" if ids[name] in package.parallel_registry else "aec", ids[name])
+    except package.env_registry.exceptions.FailedToImport as error:
+        raise InputError(f"The env {name!r} cannot be made: {error}") from None
+
+
+class _Report(NamedTuple):
+    """What one agent is told."""
+
+    agent: Any
+    observation: Any
+    reward: Any
+    terminated: bool
+    truncated: bool
+    info: Mapping[str, Any]
+
+
+class _Parallel:
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def reset(self, seed: int | None) -> Iterator[_Report]:
+        observations, infos = self._env.reset(seed=seed)
+        self._lingering: set[Any] = set()  # agents that have ended, but that the env still lists
+        for agent in self._env.agents:
+            yield _Report(agent, observations[agent], 0.0, False, False, infos.get(agent, {}))
+
+    def step(self, actions: dict[Any, Any]) -> Iterator[_Report]:
+        observations, rewards, terminated, truncated, infos = self._env.step(actions)
+        listed = self._env.agents
+        ended = {agent for agent in listed if terminated.get(agent) or truncated.get(agent)}
+        if revived := self._lingering.intersection(listed) - ended:
+            raise _broken_rule(f"ended the episode of {revived.pop()!r}, but then let it play on", _REMOVE_AGENT)
+        playing = dict.fromkeys(agent for agent in [*actions, *listed] if agent not in self._lingering)
+        for agent, reward in rewards.items():
+            if agent not in playing and reward:
+                fix = "Pay an agent in the step that ends its episode, or keep it in the game until it is paid."
+                raise _broken_rule(
+                    f"paid {reward} to {agent!r}, which is not playing, so the reward would be lost", fix
+                )
+        self._lingering = ended
+        for agent in playing:
+            # An agent that has gone without a word, or without a final observation, has terminated.
+            gone = agent not in listed and not (truncated.get(agent) and agent in observations)
+            ends = gone or terminated.get(agent, False), truncated.get(agent, False)
+            yield _Report(agent, observations.get(agent), rewards.get(agent, 0.0), *ends, infos.get(agent, {}))
+
+
+class _TurnBased:
+    """An agent's step lasts until its next turn, and its reward is all that it got meanwhile."""
+
+    def __init__(self, env: Any) -> None:
+        self._env = env
+
+    def reset(self, seed: int | None) -> Iterator[_Report]:
+        self._env.reset(seed=seed)
+        return self._until_a_move_is_due()
+
+    def step(self, actions: dict[Any, Any]) -> Iterator[_Report]:
+        self._env.step(*actions.values())
+        return self._until_a_move_is_due()
+
+    def _until_a_move_is_due(self) -> Iterator[_Report]:
+        while self._env.agents:
+            report = _Report(self._env.agent_selection, *self._env.last())
+            yield report
+            if not (report.terminated or report.truncated):
+                return
+            self._env.step(None)
+            if report.agent in self._env.agents:
+                raise _broken_rule(f"still lists {report.agent!r} after its last step", _REMOVE_AGENT)
+
+
+def _broken_rule(deed: str, fix: str) -> InputError:
+    return InputError(f"The PettingZoo env {deed}. {fix}")
+
+
+class GameBatch(BatchedEnvironment):
+    """A seat is IDLE while others move, before its agent joins, and after it has left.
+
+    A seat whose game ends before its first move, as when the other player folds, still has a result. It gets an
+    episode of one step, whose action goes nowhere.
+    """
+
+    def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool = False) -> None:
+        self._envs, self._seeds = list(envs), list(seeds)
+        self._games = [(_TurnBased if isinstance(env, game_types()[0]) else _Parallel)(env) for env in envs]
+        self.spec = _common_spec(envs)
+        self.seats = len(envs[0].possible_agents)
+        self.num_envs = len(envs) * self.seats
+        self._slots = [
+            {agent: game * self.seats + seat for seat, agent in enumerate(env.possible_agents)}
+            for game, env in enumerate(envs)
+        ]
+        self._masked = False
+        self._ready: list[_Report] | None = None  # the first game's reset, if it has been made but not reported
+        self._seeks_mask = find_mask and masks.may_be_in_info(self.spec)
+        if find_mask:
+            self._ready = copy.deepcopy(list(self._restart(0)))
+            self.spec = as_wide_as_given(self.spec, self._ready[0].observation) if self._ready else self.spec
+            self._masked = self._seeks_mask and any(masks.KEY in report.info for report in self._ready)
+            self.spec = masks.masked_spec(self.spec) if self._masked else self.spec
+        self._observations = zeros(self.spec.observations, self.num_envs)
+        self._infos: list[Any] = []
+        self._forget_games()
+
+    def reset(self) -> Step:
+        self._forget_games()
+        return self.step(None)
+
+    def step(self, action: Tree) -> Step:
+        step_types, discounts = np.full(self.num_envs, IDLE, np.int8), np.ones(self.num_envs, np.float32)
+        rewards: list[Any] = [0.0] * self.num_envs
+        self._infos = [None] * self.num_envs
+        for game, slots in enumerate(self._slots):
+            for report in self._advance(game, action):
+                slot, ended = slots[report.agent], report.terminated or report.truncated
+                if report.observation is not None or not ended:
+                    self._store(slot, report)
+                if slot in self._carried:
+                    step_types[slot], rewards[slot] = LAST if ended else MID, report.reward
+                    discounts[slot], self._infos[slot] = not report.terminated, report.info
+                    if carried := self._carried.pop(slot):
+                        rewards[slot] += carried
+                    if not ended:
+                        self._carried[slot] = 0.0
+                else:
+                    step_types[slot], self._carried[slot] = FIRST, report.reward
+                    if ended:
+                        self._postponed[game].append(report._replace(observation=None, reward=0.0))
+                        self._allow_every_action(slot)
+                if not ended:
+                    self._movers[game].append(report.agent)
+        return Step(step_types, scalars(rewards, "reward"), discounts, tree.map_structure(np.copy, self._observations))
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        return scalars_of(self._infos)
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()
+
+    def _forget_games(self) -> None:
+        self._movers: list[list[Any]] = [[] for _ in self._envs]
+        self._postponed: list[list[_Report]] = [[] for _ in self._envs]  # ends of seats that have only just had FIRST
+        self._carried: dict[int, Any] = {}  # for each slot in an episode: any reward from before its first move
+
+    def _advance(self, game: int, action: Tree) -> Iterator[_Report]:
+        """A game starts again only when all of its seats have heard of their end."""
+        slots, movers, postponed = self._slots[game], self._movers[game], self._postponed[game]
+        self._movers[game], self._postponed[game] = [], []
+        yield from postponed
+        if movers:
+            yield from self._games[game].step({agent: self._action(action, slots[agent]) for agent in movers})
+        elif not postponed:
+            if untold := [agent for agent, slot in slots.items() if slot in self._carried]:
+                fix = "Set its termination, and leave it in `agents` until it has been stepped with None."
+                raise _broken_rule(f"ended a game without giving {untold[0]!r} its last reward", fix)
+            yield from self._restart(game)
+
+    def _allow_every_action(self, slot: int) -> None:
+        """The mask of a game that is over may allow none, and an agent cannot learn from a choice among none."""
+        if masks.has_mask(self._observations):
+            for part in tree.flatten(self._observations[masks.KEY]):
+                part[slot] = 1
+
+    def _restart(self, game: int) -> Any:
+        seed, self._seeds[game] = self._seeds[game], None  # later games continue the stream
+        ready, self._ready = self._ready, None
+        return ready or self._games[game].reset(seed)
+
+    def _action(self, action: Tree, slot: int) -> Any:
+        return tree.map_structure(lambda leaf: leaf[slot].item() if leaf.ndim == 1 else leaf[slot], action)
+
+    def _store(self, slot: int, report: _Report) -> None:
+        seen = report.observation
+        if self._masked:
+            seen = masks.with_mask(seen, masks.from_info(report.info, self.spec))
+        elif self._seeks_mask and masks.KEY in report.info:
+            raise masks.late_mask_error()
+        seen = conform_tree(self.spec.observations, seen, (), f"The observation of {report.agent!r}")
+        for batch, value in zip(tree.flatten(self._observations), tree.flatten(seen), strict=True):
+            batch[slot] = value
+
+
+def _common_spec(envs: Sequence[Any]) -> EnvironmentSpec:
+    if len({len(getattr(env, "possible_agents", ())) for env in envs} - {0}) != 1:
+        raise InputError("Every PettingZoo env of a run must list the same number of `possible_agents`.")
+    specs = [
+        (agent, environment_spec(env.observation_space(agent), env.action_space(agent)))
+        for env in envs
+        for agent in env.possible_agents
+    ]
+    first, spec = specs[0]
+    for agent, other in specs:
+        if other != spec:
+            raise InputError(
+                f"One policy must be able to take any seat, but {agent!r} has {other} and {first!r} has {spec}. "
+                "Pad the spaces so that they are the same, as SuperSuit's wrappers do."
+            )
+    return spec

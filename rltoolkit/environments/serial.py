@@ -1,0 +1,185 @@
+"""Batches single Gymnasium or dm_env environments by stepping them one after another."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dm_env
+import numpy as np
+import tree
+
+from rltoolkit.arrays import conform, flatten_like, named_leaves, unflatten
+from rltoolkit.environments import masks
+from rltoolkit.environments.batched import BatchedEnvironment, scalars_of
+from rltoolkit.environments.spaces import as_wide_as_given, environment_spec
+from rltoolkit.errors import InputError, TimestepError
+from rltoolkit.specs import FIRST, LAST, MID, ArraySpec, Step, Tree
+
+_Timestep = tuple[int, Any, Any, Any]  # step type, reward, discount, observation
+_FLOAT32 = np.dtype(np.float32)
+_NUMBERS = (float, int, np.floating, np.integer)
+_USUAL_NUMBERS = {float, int, np.float32, np.float64}
+
+
+class _Gymnasium:
+    info: Any = None  # of the last step
+
+    def __init__(self, env: Any, seed: int | None, find_mask: bool) -> None:
+        self.spec = environment_spec(env.observation_space, env.action_space)
+        self._env, self._seed, self._masked = env, seed, False
+        self._ready: tuple[Any, Any] | None = None  # a reset that has been made but not reported
+        self._seeks_mask = find_mask and masks.may_be_in_info(self.spec)
+        if self._seeks_mask:
+            from_method = masks.has_method(env)
+            self._env = masks.MaskInInfo(env) if from_method else env
+            self._masked = masks.KEY in self._reset_early()[1]
+            self.spec = masks.masked_spec(self.spec, from_method) if self._masked else self.spec
+
+    def first_observation(self) -> Tree:
+        """The observation that the next `reset` will report."""
+        observation, info = self._ready or self._reset_early()
+        return self._with_mask(observation, info) if self._masked else observation
+
+    def reset(self) -> _Timestep:
+        (observation, info), self._ready, self.info = self._ready or self._reset(), None, None
+        return FIRST, 0.0, 1.0, self._with_mask(observation, info) if self._masked else observation
+
+    def step(self, action: Any) -> _Timestep:
+        result = self._env.step(action)
+        if len(result) != 5:
+            raise TimestepError(
+                f"step() returned {len(result)} values. It must return (observation, reward, terminated, "
+                "truncated, info), as Gymnasium defines it."
+            )
+        observation, reward, terminated, truncated, self.info = result
+        if self._masked:
+            observation = self._with_mask(observation, self.info)
+        elif self.info and self._seeks_mask and masks.KEY in self.info:
+            raise masks.late_mask_error()
+        return LAST if terminated or truncated else MID, reward, 0.0 if terminated else 1.0, observation
+
+    def _reset(self) -> tuple[Any, Any]:
+        seed, self._seed = self._seed, None  # later episodes continue the stream
+        result = self._env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping | None)):
+            raise TimestepError("reset() must return (observation, info), as Gymnasium defines it.")
+        return result
+
+    def _reset_early(self) -> tuple[Any, dict[str, Any]]:
+        observation, info = self._reset()
+        self._ready = copy.deepcopy((observation, {masks.KEY: info[masks.KEY]} if masks.KEY in (info or ()) else {}))
+        return self._ready
+
+    def _with_mask(self, observation: Any, info: Mapping[str, Any]) -> Tree:
+        return masks.with_mask(observation, masks.from_info(info, self.spec))
+
+
+class _DmEnv:
+    info = None
+
+    def __init__(self, env: dm_env.Environment) -> None:
+        self.spec = environment_spec(env.observation_spec(), env.action_spec())
+        self._env = env
+        self._ready: dm_env.TimeStep | None = None  # a reset that has been made but not reported
+
+    def first_observation(self) -> Tree:
+        """The observation that the next `reset` will report."""
+        self._ready = copy.deepcopy(self._env.reset())
+        return self._ready.observation
+
+    def reset(self) -> _Timestep:
+        timestep, self._ready = self._ready or self._env.reset(), None
+        return from_timestep(timestep)
+
+    def step(self, action: Any) -> _Timestep:
+        return from_timestep(self._env.step(action))
+
+
+def from_timestep(timestep: dm_env.TimeStep) -> _Timestep:
+    """Fills in the reward and discount that dm_env leaves out of a FIRST timestep."""
+    if timestep.step_type == FIRST:
+        return FIRST, 0.0, 1.0, timestep.observation
+    return int(timestep.step_type), timestep.reward, timestep.discount, timestep.observation
+
+
+def scalars(values: Sequence[Any], name: str) -> np.ndarray:
+    """One reward or discount from each slot, as float32."""
+    for slot, value in () if _USUAL_NUMBERS.issuperset(map(type, values)) else enumerate(values):
+        if value is None:
+            raise TimestepError(
+                f"Env slot {slot} gave None as its {name} in mid-episode. The likely cause is a shared env, "
+                "which something else has reset. Make the factory build a new env on every call."
+            )
+        if not isinstance(value, _NUMBERS):
+            conform(value, (), _FLOAT32, f"The {name} of env slot {slot}")
+    return np.array(values, _FLOAT32)
+
+
+class SerialBatch(BatchedEnvironment):
+    """A slot spends the step after LAST on its reset, so no slot is ever IDLE."""
+
+    def __init__(self, envs: Sequence[Any], seeds: Sequence[int | None], find_mask: bool = False) -> None:
+        self._envs = list(envs)
+        self._slots = [
+            _DmEnv(env) if isinstance(env, dm_env.Environment) else _Gymnasium(env, seed, find_mask)
+            for env, seed in zip(envs, seeds, strict=True)
+        ]
+        self.num_envs, self.spec = len(envs), self._slots[0].spec
+        for index, slot in enumerate(self._slots):
+            if slot.spec != self.spec:
+                raise InputError(
+                    f"Env {index} has {slot.spec}, but env 0 has {self.spec}. "
+                    "The factory must give every env the same spaces."
+                )
+        if find_mask and any(leaf.dtype == _FLOAT32 for leaf in tree.flatten(self.spec.observations)):
+            self.spec = as_wide_as_given(self.spec, self._slots[0].first_observation())
+        self._leaves = named_leaves("observation", self.spec.observations)
+        self._step_types = [LAST] * self.num_envs
+        specs = self.spec.observations  # one array, in a dtype that needs no check, takes the fast way in
+        dtypes = [specs.dtype] if isinstance(specs, ArraySpec) else []
+        self._trusted_dtypes = [*dtypes, np.dtype(np.float64)] if _FLOAT32 in dtypes else dtypes
+
+    def reset(self) -> Step:
+        self._step_types = [LAST] * self.num_envs
+        return self._advance([None] * self.num_envs)
+
+    def step(self, action: Tree) -> Step:
+        spec = self.spec.actions
+        if not isinstance(spec, ArraySpec):
+            by_slot = zip(*tree.flatten(action), strict=True)
+            return self._advance([tree.unflatten_as(spec, leaves) for leaves in by_slot])
+        if spec.discrete and not spec.shape:
+            return self._advance(action.tolist())
+        return self._advance([action[index, ...] for index in range(self.num_envs)])
+
+    def scalars(self) -> dict[str, np.ndarray]:
+        return scalars_of([slot.info for slot in self._slots])
+
+    def _advance(self, actions: Sequence[Any]) -> Step:
+        specs, step_types, trusted = self.spec.observations, self._step_types, self._trusted_dtypes
+        buffers = [np.empty((self.num_envs, *spec.shape), spec.dtype) for spec in self._leaves.values()]
+        first, shape = buffers[0], buffers[0].shape[1:]
+        rewards, discounts = [0.0] * self.num_envs, [0.0] * self.num_envs
+        for index, slot in enumerate(self._slots):
+            timestep = slot.reset() if step_types[index] == LAST else slot.step(actions[index])
+            step_types[index], rewards[index], discounts[index], seen = timestep
+            # Copy now: the env may rewrite its array, even from another instance.
+            if type(seen) is np.ndarray and seen.dtype in trusted and seen.shape == shape:
+                first[index] = seen
+            else:
+                self._store(seen, buffers, index)
+        return Step(
+            np.array(step_types, np.int8),
+            scalars(rewards, "reward"),
+            scalars(discounts, "discount"),
+            unflatten(specs, buffers),
+        )
+
+    def _store(self, observation: Any, buffers: list[np.ndarray], index: int) -> None:
+        values = flatten_like(self.spec.observations, observation, f"The observation of env slot {index}")
+        for (name, spec), value, buffer in zip(self._leaves.items(), values, buffers, strict=True):
+            buffer[index] = conform(value, spec.shape, spec.dtype, f"The {name} of env slot {index}")
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

@@ -1,0 +1,143 @@
+"""The three ways to run a config."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any, Literal
+
+from rltoolkit.errors import InputError, RunError
+from rltoolkit.experiments import launchers, preflight, session
+from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.launch import one_process, portable, supervisor
+from rltoolkit.launch.graph import Graph
+from rltoolkit.launch.ray import connection
+from rltoolkit.monitoring.display import Display
+from rltoolkit.nodes.graph import make_graph
+from rltoolkit.nodes.plan import LOCAL, Plan
+from rltoolkit.run_folder import folders
+from rltoolkit.run_folder.folders import Result
+from rltoolkit.system import janitor, machine, streams
+from rltoolkit.system.signals import Interruption
+
+
+def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: bool = False) -> Result:
+    """Trains in this process, where breakpoints work and one seed gives one run.
+
+    Args:
+        config: If its run folder holds a run, that run is resumed.
+        overwrite: Start again. The run in the folder goes when this one has saved its first update.
+        quiet: Show no progress.
+
+    Raises:
+        InputError: The config, the env or the run folder cannot be used.
+        RunError: The run could not go on. An exception from your own code is raised as it is.
+        KeyboardInterrupt: Ctrl-C, after a checkpoint. SIGTERM raises SystemExit likewise.
+    """
+    with _guarded() as stack:
+        config, plan = _plan(config, overwrite, LOCAL)
+        plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
+        with session.native_output(plan, hide=plan.replay == "reverb"):
+            one_process.run(make_graph(config, plan), interruption, display.watch)
+        result = session.result(plan)
+    return session.conclude(result, interruption, display)
+
+
+def run_distributed(
+    config: ExperimentConfig,
+    num_actors: int = 2,
+    *,
+    launcher: Literal["launchpad", "processes", "ray"] | None = None,
+    ray_address: str | None = None,
+    lp_launch_type: Literal["local_mp", "local_mt"] = "local_mp",
+    overwrite: bool = False,
+    quiet: bool = False,
+) -> Result:
+    """Launches the graph, supervises it, and waits until every node has gone.
+
+    Args:
+        config: As for `run_experiment`.
+        num_actors: Actor nodes, each with `config.num_envs` envs.
+        launcher: What starts the nodes. None: Launchpad where it is installed, else plain processes.
+        ray_address: The Ray cluster to join, as `HOST:PORT` or `auto`. None: the one that this program has
+            joined with `ray.init`, or else a private one on this machine.
+        lp_launch_type: On one machine, a process for each node, or a thread for each.
+        overwrite: Start again. The run in the folder goes when this one has saved its first update.
+        quiet: Show no progress.
+
+    Raises:
+        As `run_experiment` does, but a node's exception becomes a RunError that holds its traceback.
+    """
+    chosen = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
+    on_ray, in_threads = chosen == "ray", lp_launch_type == "local_mt"
+    if on_ray:
+        connection.require(ray_address)
+    if not in_threads:
+        portable.check(config)
+    with _guarded() as stack:
+        if on_ray:
+            config, plan = _plan(config, overwrite, chosen, num_actors, bool(ray_address) or connection.is_connected())
+            make_workers = launchers.on_ray(make_graph(config, plan), plan, ray_address, stack)
+        else:
+            make_workers = launchers.on_this_machine(chosen, lp_launch_type, stack)
+            config, plan = _plan(config, overwrite, chosen, num_actors)
+        if in_threads:
+            launchers.check_threads(plan)
+        plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
+        graph, logs = make_graph(config, plan), plan.workdir / folders.LOGS
+        with session.native_output(plan, hide=on_ray or in_threads):
+            result = _supervise(plan, graph, make_workers(graph, logs, display.notice), interruption, display)
+    return session.conclude(result, interruption, display)
+
+
+def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *, overwrite: bool = False) -> Any:
+    """The graph as a plain `launchpad.Program`, to extend and to pass to `lp.launch`.
+
+    It trains, checkpoints and stops by itself. Launchpad restarts nothing, so any fault of a node ends the run. The
+    launching process then prints the cause, and has a failing status when it exits.
+    """
+    launchers.require_launchpad()
+    from rltoolkit.launch.local import launchpad
+
+    with _guarded():
+        config, checked = _plan(config, overwrite, "launchpad", num_actors)
+    with session.claim_folder(config, checked, overwrite):
+        pass  # so that a folder which cannot be used is refused now
+
+    def supervise(in_processes: bool, make_workers: Callable[[Graph, Interruption], supervisor.Workers]) -> None:
+        if in_processes:
+            portable.check(config)
+        else:
+            launchers.check_threads(checked)
+        with _guarded(), session.hold(config, checked, overwrite, quiet=True) as (plan, interruption, display):
+            graph = make_graph(config, plan)
+            graph = dataclasses.replace(graph, limits=dataclasses.replace(graph.limits, max_restarts=0))
+            _supervise(plan, graph, make_workers(graph, interruption), interruption, display)
+
+    return launchpad.make_program(make_graph(config, checked), supervise)
+
+
+@contextlib.contextmanager
+def _guarded() -> Iterator[contextlib.ExitStack]:
+    """Within it no closed output is an error, and after it no process or temporary file of the run is left."""
+    with streams.guard(), janitor.guard(), machine.variables(machine.shared_gpu()), contextlib.ExitStack() as stack:
+        yield stack
+
+
+def _plan(
+    config: ExperimentConfig, overwrite: bool, launcher: str, num_actors: int = 1, on_cluster: bool = False
+) -> tuple[ExperimentConfig, Plan]:
+    config, stored_spec = session.as_recorded(config, overwrite)
+    with janitor.adopting():  # the checks make envs
+        return config, preflight.make_plan(config, launcher, num_actors, on_cluster, stored_spec=stored_spec)
+
+
+def _supervise(
+    plan: Plan, graph: Graph, workers: supervisor.Workers, interruption: Interruption, display: Display
+) -> Result:
+    with contextlib.closing(workers):
+        started_from = session.saved_counters(plan).actor_steps
+        ending = supervisor.Supervisor(graph, workers, interruption, display.watch, display.notice).run()
+    session.amend_summary(plan, ending, started_from)
+    if ending.failure:
+        raise (InputError if ending.failure.bad_input else RunError)(ending.failure.text)
+    return session.result(plan)

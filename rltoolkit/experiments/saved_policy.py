@@ -1,0 +1,127 @@
+"""Loads a saved policy. Nothing in a run folder is ever run as code."""
+
+import os
+import pathlib
+import warnings
+from typing import Any, Literal
+
+import numpy as np
+import tree
+
+from rltoolkit.agents import Agent, registry
+from rltoolkit.core.actor import Actor
+from rltoolkit.core.model import Model, NetworkFactory
+from rltoolkit.core.xla import jax_utils
+from rltoolkit.environments import fitting, masks
+from rltoolkit.errors import InputError
+from rltoolkit.nodes import evaluation
+from rltoolkit.population.rules import REWARD
+from rltoolkit.run_folder import checkpoints, folders, network_probe, records
+from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
+
+
+class Policy:
+    """Acts in one env as the evaluator does: `policy(observation) -> action`, in the env's own spaces."""
+
+    def __init__(self, model: Model, parameters: Tree, env_steps: int, progress: float, seed: int) -> None:
+        self._model, self._parameters, self._progress = model, parameters, (env_steps, progress)
+        self._actor = self._batched(1, seed)
+        self._step_type = FIRST
+
+    @property
+    def spec(self) -> EnvironmentSpec:
+        """The spec of the env that it was trained on."""
+        return self._model.env_spec
+
+    def __call__(self, observation: Tree, action_mask: Array | None = None, *, reward: float = 0.0) -> Tree:
+        """`action_mask` is for an env that gives its mask in `info`. No built-in agent reads the last `reward`."""
+        if action_mask is not None:
+            observation = masks.with_mask(observation, masks.joined(action_mask))
+        masks.check_presence(self.spec, observation)
+        single = fitting.observe(self.spec, observation)
+        batch = tree.map_structure(lambda leaf: leaf[None], single)
+        step = Step(np.array([self._step_type], np.int8), np.full(1, reward, np.float32), np.ones(1, np.float32), batch)
+        self._step_type = MID
+        return tree.map_structure(lambda leaf: leaf[0], self._actor.decide(step).env_action)
+
+    def reset(self) -> None:
+        """Forgets the episode so far. Call it whenever the env is reset."""
+        self._step_type = FIRST
+
+    def _batched(self, num_envs: int, seed: int) -> Actor:
+        actor = Actor(self._model, np.zeros(num_envs), seed, evaluation=True)
+        actor.policy = self._parameters
+        actor.set_progress(*self._progress)
+        return actor
+
+
+def load_policy(
+    workdir: str | os.PathLike[str],
+    *,
+    checkpoint: Literal["last", "best"] = "last",
+    member: int | None = None,
+    agent: Agent | None = None,
+    network_factory: NetworkFactory | None = None,
+    seed: int = 0,
+) -> Policy:
+    """The policy of a run.
+
+    Args:
+        workdir: The run folder.
+        checkpoint: The latest policy, or the one that scored highest in an evaluation.
+        member: Of a population, counting from 0. None: the one that ranked first.
+        agent: The run's agent, if it is not a built-in one.
+        network_factory: The run's network factory, if it had one.
+        seed: For a policy that acts at random in evaluation.
+    """
+    folder = pathlib.Path(workdir).expanduser()
+    record = folders.read_record(folder)
+    if checkpoint not in ("last", "best"):
+        raise InputError(f"checkpoint must be 'last' or 'best', but it is {checkpoint!r}.")
+    kind = checkpoints.BEST if checkpoint == "best" else checkpoints.LATEST
+    saved = checkpoints.Series(folder, record["run_id"], kind).newest(warnings.warn, checkpoints.POLICIES)
+    if saved is None:
+        lack = "no evaluation has finished" if checkpoint == "best" else "it has saved no checkpoint yet"
+        if checkpoint == "last" and folders.has_saved(folder, record):
+            lack = f"its checkpoints are not in {folder / checkpoints.FOLDER}"
+        raise InputError(f"The run in {folder} has no {checkpoint} policy: {lack}.")
+    if record["custom_networks"] and network_factory is None:
+        raise InputError(
+            f"The run in {folder} has networks of its own, and a run folder holds no code. "
+            "Pass the same function: load_policy(workdir, network_factory=...)."
+        )
+    members = record["population"]
+    if member is not None and (
+        isinstance(member, bool | float) or member not in range(members) or (checkpoint == "best" and members > 1)
+    ):
+        raise InputError(
+            f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
+            "and only the last checkpoint holds them all."
+        )
+    tuned = [name for name in record["tuned"] if not name.startswith(REWARD)]
+    agent = records.as_recorded(agent or _rebuild_agent(record), record["agent"])
+    records.check_agent(record, agent)
+    agent = evaluation.in_mode(agent, saved.counters.get("eval_mode"))  # as its evaluation reported
+    model = Model(agent, records.environment_spec(record), network_factory, tuned)
+    if member is None:
+        member = saved.counters["best_member"] if checkpoint == "last" else 0  # a best checkpoint holds one policy
+    arrays = saved.read(checkpoints.part_of(member, "policy"))
+    saved_shapes, shapes = [
+        {name: list(a.shape) for name, a in each.items()}
+        for each in (arrays, jax_utils.named_arrays(model.policy_shapes))
+    ]
+    if mismatches := records.differences(saved_shapes, shapes):
+        raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
+    network_probe.check(agent, model.env_spec, network_factory, record)
+    steps = saved.counters["actor_steps"]
+    parameters = jax_utils.from_named_arrays(model.policy_shapes, arrays)
+    return Policy(model, parameters, steps // members, min(1.0, steps / record["max_num_actor_steps"]), seed)
+
+
+def _rebuild_agent(record: dict[str, Any]) -> Agent:
+    if record["agent_name"].startswith("custom:"):
+        raise InputError(
+            f"The run's agent, {record['agent_name'].removeprefix('custom:')}, is not built in, and a run folder "
+            "holds no code. Pass the same agent: load_policy(workdir, agent=...)."
+        )
+    return registry.agent_class(record["agent_name"])(**record["agent"])

@@ -1,0 +1,176 @@
+"""The launcher's side of a run: it claims the run folder, shows progress and records how the run ended."""
+
+import contextlib
+import dataclasses
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from rltoolkit.errors import InputError, RunError
+from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.launch import supervisor
+from rltoolkit.monitoring import loggers
+from rltoolkit.monitoring.display import Display
+from rltoolkit.nodes.coordinator.ledger import Ledger
+from rltoolkit.nodes.plan import LOCAL, Plan
+from rltoolkit.run_folder import agent_values, checkpoints, files, folders, inventory, launches, records
+from rltoolkit.run_folder.counters import Counters
+from rltoolkit.run_folder.folders import Result
+from rltoolkit.run_folder.writer import Writer, marked
+from rltoolkit.specs import EnvironmentSpec
+from rltoolkit.system import signals
+from rltoolkit.system.native_output import native_stderr_to
+
+
+def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentConfig, EnvironmentSpec | None]:
+    """The config to plan with, and the spec of the run that it resumes, if any. Writes nothing.
+
+    A run keeps its own values of the settings whose defaults have changed since it began.
+    """
+    if not isinstance(config, ExperimentConfig) or config.workdir is None:
+        return config, None
+    record = folders.record_to_resume(pathlib.Path(config.workdir).expanduser(), overwrite)
+    if record is None:
+        return config, None
+    config = records.as_recorded(config, record)
+    if config.tune is None and config.population > 1 and record["tune"]:
+        config = dataclasses.replace(config, tune=record["tune"])
+    return config, records.environment_spec(record)
+
+
+@contextlib.contextmanager
+def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
+    """Locks the run folder, and refuses a launch that would lose something there. The plan gains the run's history."""
+    workdir = plan.workdir
+    with folders.lock(workdir):
+        checkpoints.check_folder(workdir)
+        folders.inventory(workdir).check([*_outputs(plan), *_node_logs(plan)])
+        old = folders.record_to_resume(workdir, overwrite)
+        yield _resumed(config, plan, old) if old else _started_afresh(plan, overwrite)
+
+
+def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
+    changes = records.check_resume(old, plan.record, config.agent)
+    if old["format_version"] == 1:  # which may hold a secret in clear
+        old["launches"][0]["values"]["agent"] = agent_values.in_todays_form(old["agent"], config.agent)
+    series = checkpoints.Series(plan.workdir, old["run_id"])
+    newest = series.newest(lambda warning: None, checkpoints.needed_to_resume(plan.saves_replay))
+    steps = Counters.of(newest, plan.rules.players).actor_steps
+    earlier, launch = launches.up_to(old["launches"], steps), _launch(plan, steps)
+    history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
+    notices, is_repeat = [f"Changed {change}" for change in changes], folders.is_repeat(plan.workdir, launch)
+    needed = steps + plan.steps_to_refill
+    if earlier and plan.settings.max_num_actor_steps < needed:
+        records.check_repeat(earlier[-1]["values"], launch["values"], steps, needed)
+    if earlier and not launches.has_steps_to_take(launch):
+        notices, history["code"] = [], old.get("code", {})  # the code that it trained with
+    if is_repeat:
+        records.check_evaluation(old, plan.record)
+        notices = ["This run has already finished, so its results stay as they are."]
+        plan = dataclasses.replace(plan, settings=dataclasses.replace(plan.settings, eval_episodes=0))
+    return dataclasses.replace(plan, record=plan.record | history, notices=(*plan.notices, *notices))
+
+
+def _started_afresh(plan: Plan, overwrite: bool) -> Plan:
+    workdir, notices = plan.workdir, list(plan.notices)
+    old = folders.record_if_any(workdir)
+    if old and folders.has_saved(workdir, old):
+        if not overwrite or launches.is_requeued(old["launches"]):
+            raise folders.lost_checkpoints(workdir)
+        notices.append("The earlier run in this folder stays until this one has saved its first update.")
+    elif old:
+        notices.append("The earlier run in this folder ended before its first checkpoint, so this one starts afresh.")
+    elif checkpoints.any_in(workdir):
+        raise InputError(f"{workdir} holds checkpoints but no {folders.CONFIG}. Choose another workdir.")
+    history = {"run_id": launches.new_id(), "launches": [_launch(plan, 0)], "probe": {}}
+    return dataclasses.replace(plan, record=plan.record | history, notices=tuple(notices))
+
+
+def _launch(plan: Plan, step: int) -> launches.Launch:
+    return launches.describe(plan.record, step, plan.launcher, plan.num_actors)
+
+
+def _outputs(plan: Plan) -> list[pathlib.Path]:
+    """The files with fixed names that the coordinator will write."""
+    names = [folders.CONFIG, folders.METRICS, folders.SUMMARY]
+    if plan.rules.members > 1:
+        names.append(folders.POPULATION)
+    if "csv" in plan.settings.loggers:
+        names.append(loggers.CSV_FILE)
+    return [plan.workdir / name for name in names]
+
+
+def _node_logs(plan: Plan) -> list[pathlib.Path]:
+    if plan.launcher == LOCAL:
+        names = ["native"] if plan.replay == "reverb" else []
+    else:
+        names = ["native", "coordinator", "replay", "learner", "evaluator", "inference"]
+        names += [f"replay_{index}" for index in range(1, plan.replay_shards)]
+        names += [f"learner_{index}" for index in range(1, plan.num_learners)]
+        names += [f"actor_{index}" for index in range(plan.num_actors)]
+    return [plan.workdir / folders.LOGS / f"{name}.log" for name in names]
+
+
+@contextlib.contextmanager
+def hold(
+    config: ExperimentConfig, plan: Plan, overwrite: bool, quiet: bool
+) -> Iterator[tuple[Plan, signals.Interruption, Display]]:
+    """Holds the run folder, the signals and the display."""
+    with (
+        signals.deferred() as interruption,
+        claim_folder(config, plan, overwrite) as plan,
+        marked(plan.workdir, plan.record),
+        contextlib.closing(Display(plan.title, quiet)) as display,
+    ):
+        with files.explained(plan.workdir / folders.LOGS):
+            files.make_folder(plan.workdir / folders.LOGS)
+        folders.inventory(plan.workdir).add(inventory.EVERY_RUN, *_node_logs(plan))
+        yield plan, interruption, display
+
+
+def native_output(plan: Plan, hide: bool) -> contextlib.AbstractContextManager[None]:
+    log = plan.workdir / folders.LOGS / "native.log"
+    return native_stderr_to(log) if hide else contextlib.nullcontext()
+
+
+def conclude(result: Result, interruption: signals.Interruption, display: Display) -> Result:
+    display.conclude(result.summary)
+    interruption.reraise()
+    return result
+
+
+def result(plan: Plan) -> Result:
+    """How the launch ended. Call it while the folder is held."""
+    writer = Writer(plan.workdir, plan.record)
+    summary = writer.own_summary()
+    if writer.is_repeat:
+        summary = folders.read_summary(plan.workdir) | {"resumed_from_step": writer.launch["start_step"]}
+    # A launch that was stopped before it changed anything has left the earlier summary in the folder.
+    return folders.as_result(plan.workdir, summary or _stand_in_summary(plan, "interrupted", None))
+
+
+def amend_summary(plan: Plan, ending: supervisor.Ending, started_from: int) -> None:
+    """Adds what only the supervisor knows, and stands in for a coordinator that could not write a summary."""
+    restarts = {"actor_restarts": ending.restarts["actor"], "graph_restarts": ending.restarts[supervisor.GRAPH]}
+    try:
+        writer = Writer(plan.workdir, plan.record)
+        if ending.leader_finished and (summary := writer.own_summary()):
+            writer.write_summary(summary | restarts)
+        elif not (ending.failure and ending.failure.bad_input):
+            status, error = ("failed", ending.failure.text) if ending.failure else ("interrupted", None)
+            summary = _stand_in_summary(plan, status, error) | {"resumed_from_step": started_from}
+            writer.write_summary(summary | restarts)
+    except RunError:
+        if not ending.failure:  # the first error is the one to report
+            raise
+
+
+def saved_counters(plan: Plan) -> Counters:
+    whole = checkpoints.Series(plan.workdir, plan.record["run_id"]).whole(
+        checkpoints.needed_to_resume(plan.saves_replay)
+    )
+    return Counters.of(next(whole, None), plan.rules.players)
+
+
+def _stand_in_summary(plan: Plan, status: str, error: str | None) -> dict[str, Any]:
+    return Ledger(plan, saved_counters(plan)).summary(status, error)

@@ -1,0 +1,1 @@
+"""Runs one experiment for each point of a search."""

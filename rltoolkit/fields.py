@@ -1,0 +1,203 @@
+"""Dataclass fields that carry their own documentation and limits, for configs and hyperparameters."""
+
+import dataclasses
+import functools
+import math
+import numbers
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+from rltoolkit.errors import InputError, suggest
+
+T = TypeVar("T")
+
+
+@dataclasses.dataclass(frozen=True)
+class About:
+    """What `param` records about a field."""
+
+    doc: str
+    low: float | None = None
+    high: float | None = None
+    above: float | None = None
+    tune: tuple[float, float] | None = None
+    fixed: bool = False
+
+
+def param(
+    default: T,
+    doc: str,
+    *,
+    low: float | None = None,
+    high: float | None = None,
+    above: float | None = None,
+    tune: tuple[float, float] | None = None,
+    fixed: bool = False,
+) -> T:
+    """Declares a field of a `Checked` dataclass.
+
+    Args:
+        default: The default value.
+        doc: One sentence, shown by `--help`.
+        low: The smallest value allowed. Limits apply to each element of a tuple.
+        high: The largest value allowed.
+        above: A bound that the value must exceed.
+        tune: The range to search. The agent must then use the value only in arithmetic inside `act` and
+            `update`, so that it can be a traced value.
+        fixed: The saved state means something else under another value, so a resume must keep it.
+    """
+    about = About(doc, low, high, above, tune, fixed)
+    return dataclasses.field(default=default, metadata={"about": about})
+
+
+class Checked:
+    """Makes a frozen dataclass check the names, types and limits of its fields when it is built."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        check_names(cls, kwargs)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        cls = type(self)
+        for name in described_fields(cls):
+            object.__setattr__(self, name, check_value(cls, name, getattr(self, name), f"{cls.__name__}.{name}"))
+
+
+def described_fields(cls: Any) -> dict[str, About]:
+    """The fields of a dataclass that were declared with `param`."""
+    return {f.name: f.metadata["about"] for f in dataclasses.fields(cls) if "about" in f.metadata}
+
+
+def check_names(cls: Any, values: Mapping[str, Any]) -> None:
+    """Refuses keys that are not fields of the dataclass."""
+    known = [field.name for field in dataclasses.fields(cls)]
+    for name in values:
+        if name not in known:
+            raise InputError(f"{cls.__name__} has no setting {name!r}. {suggest(name, known)}")
+
+
+def check_value(cls: Any, name: str, value: Any, label: str) -> Any:
+    """The value in the field's own type, if it has that type and lies within the limits. `label` names it in errors."""
+    value = _coerce(value, _hints(cls)[name], label)
+    for element in value if isinstance(value, tuple) else (value,):
+        _check_limits(element, cls.__dataclass_fields__[name].metadata["about"], label)
+    return value
+
+
+def parse(cls: Any, name: str, text: str, label: str) -> Any:
+    """Reads and checks the value of one field from the text of a flag."""
+    hint = _hints(cls)[name]
+    try:
+        value = _parse(text.strip(), hint, label)
+    except InputError:
+        raise
+    except (KeyError, ValueError, OverflowError):
+        raise InputError(f"{label} must be {_describe(hint)}, but it is {text!r}.") from None
+    return check_value(cls, name, value, label)
+
+
+class _Dotted(float):
+    """A number written like 100.000, which in much of the world is a hundred thousand."""
+
+
+def read_float(text: str) -> float:
+    """`float`, but a field for whole numbers will refuse the result if its dot may separate thousands."""
+    return _Dotted(text) if re.fullmatch(r"[+-]?[1-9]\d*\.\d{3}", text) else float(text)
+
+
+def split_list(text: str, label: str) -> list[str]:
+    """The elements of a list on the command line. Refuses a comma that seems to be part of a number."""
+    if number := re.search(r"(?<![^,(\[ ])[+-]?\d+,0\d+", text):
+        raise InputError(
+            f"{label} is ambiguous: {number[0]} may be one number or two. Commas separate values, "
+            "so write a number as 1024 or 0.001."
+        )
+    return text.split(",")
+
+
+def is_optional(cls: Any, name: str) -> bool:
+    return _optional_of(_hints(cls)[name]) is not None
+
+
+def type_of(cls: Any, name: str) -> Any:
+    """The type of a field, apart from None."""
+    return _optional_of(_hints(cls)[name]) or _hints(cls)[name]
+
+
+_hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
+_TRUTH = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def _optional_of(hint: Any) -> Any:
+    """X if the hint is `X | None`, else None."""
+    if typing.get_origin(hint) in (typing.Union, types.UnionType):
+        return next(option for option in typing.get_args(hint) if option is not type(None))
+    return None
+
+
+def _parse(text: str, hint: Any, label: str) -> Any:
+    if inner := _optional_of(hint):
+        return None if text.lower() == "none" else _parse(text, inner, label)
+    if typing.get_origin(hint) is tuple:
+        parts = [part.strip() for part in split_list(text.strip("()[]"), label)]
+        return tuple(_parse(part, typing.get_args(hint)[0], label) for part in parts if part)
+    if hint is bool:
+        return _TRUTH[text.lower()]
+    if hint is int:
+        if text.lstrip("+-").isdigit():
+            return int(text)
+        return read_float(text)  # 1e6 is a whole number, and `_coerce` refuses 1.5
+    return float(text) if hint is float else text
+
+
+def _coerce(value: Any, hint: Any, label: str) -> Any:
+    if inner := _optional_of(hint):
+        return None if value is None else _coerce(value, inner, label)
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    finite = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
+    if origin is tuple and isinstance(value, tuple | list):
+        return tuple(_coerce(element, arguments[0], f"Each of {label}") for element in value)
+    if origin is Literal and value in arguments:
+        return value
+    if hint is int and isinstance(value, _Dotted):
+        raise InputError(
+            f"{label} is ambiguous: {value:.3f} may mean {round(value * 1000)} or {value:g}. Write it without the dot."
+        )
+    if finite and (hint is float or (hint is int and value == int(value))):
+        return hint(value)
+    if hint in (bool, str) and isinstance(value, hint):
+        return value
+    nearest = suggest(value, arguments) if origin is Literal and isinstance(value, str) else ""
+    offer = f" {nearest}" if nearest.startswith("Did") else ""
+    raise InputError(f"{label} must be {_describe(hint)}, but it is {value!r:.80}.{offer}")
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # a whole number of hundreds of digits
+        return False
+
+
+def _describe(hint: Any) -> str:
+    if inner := _optional_of(hint):
+        return f"{_describe(inner)} or none"
+    if typing.get_origin(hint) is Literal:
+        return "one of " + ", ".join(map(repr, typing.get_args(hint)))
+    if typing.get_origin(hint) is tuple:
+        return f"a list, each element {_describe(typing.get_args(hint)[0])}"
+    return {bool: "true or false", int: "a whole number", float: "a finite number", str: "text"}[hint]
+
+
+def _check_limits(value: Any, about: About, label: str) -> None:
+    if value is None:
+        return
+    if about.low is not None and value < about.low:
+        raise InputError(f"{label} must be at least {about.low}, but it is {value}.")
+    if about.above is not None and value <= about.above:
+        raise InputError(f"{label} must be above {about.above}, but it is {value}.")
+    if about.high is not None and value > about.high:
+        raise InputError(f"{label} must be at most {about.high}, but it is {value}.")

@@ -1,0 +1,110 @@
+"""Runs a graph in the calling thread, by stepping its nodes in turn."""
+
+import contextlib
+import signal
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rltoolkit.errors import RunError
+from rltoolkit.launch.graph import Graph, Node, Status, Waiting, describe_deadlock
+from rltoolkit.launch.host import describe_exception
+from rltoolkit.launch.watchdog import Watchdog
+from rltoolkit.system import clock, janitor
+from rltoolkit.system.signals import Interruption
+
+
+class _Later:
+    """A node that is not built yet."""
+
+    def __init__(self, nodes: dict[str, Any], name: str) -> None:
+        self._nodes, self._name = nodes, name
+
+    def __getattr__(self, method: str) -> Any:
+        return getattr(self._nodes[self._name], method)
+
+
+def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) -> None:
+    """Runs until the leader is done, and calls `watch(leader)` after each round.
+
+    Nothing is restarted. An exception reaches the caller as it is, after the leader has recorded it.
+    """
+    nodes: dict[str, Any] = {}
+
+    def end(status: str, error: str | None) -> None:
+        if leader := nodes.get(graph.leader):
+            save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
+            watchdog.starting("The final checkpoint")
+            leader.stop(status, error, save)
+            while _step(leader, interruption, is_leader=True) is not Status.DONE:
+                time.sleep(0.001)
+
+    def close(name: str) -> None:
+        watchdog.stepping(f"Closing {name}")
+        try:
+            nodes[name].close()
+        except Exception:
+            if not interruption.number:  # a signal reaches simulators too, and may leave nothing to close
+                raise
+
+    with Watchdog(graph.limits, lambda report: end("failed", report)) as watchdog, contextlib.ExitStack() as stack:
+        try:
+            for spec in graph.nodes:
+                if interruption.number and nodes:
+                    return end("interrupted", None)
+                watchdog.starting(spec.name)
+                with janitor.adopting() if spec.replaceable else contextlib.nullcontext():
+                    nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
+                stack.callback(close, spec.name)
+            _step_until_done(graph, nodes, interruption, watch, watchdog)
+            return watch(nodes[graph.leader], final=True)
+        except (Exception, SystemExit) as error:
+            report = describe_exception(watchdog.node, error)
+            if interruption.number and nodes and watchdog.node != graph.leader:  # the signal killed a simulator
+                return end("interrupted", None)
+            end("failed", report)
+            if isinstance(error, SystemExit):  # which would pass for success
+                raise RunError(report) from None
+            raise
+
+
+def _step_until_done(
+    graph: Graph,
+    nodes: dict[str, Any],
+    interruption: Interruption,
+    watch: Callable[..., None],
+    watchdog: Watchdog,
+) -> None:
+    leader, running = nodes[graph.leader], dict(nodes)
+    last_work = clock.now()
+    while graph.leader in running:
+        waits = {}
+        for name, node in list(running.items()):
+            status: Status | Waiting = Status.WORKING
+            while status is Status.WORKING:
+                if interruption.number:
+                    leader.stop("interrupted")
+                watchdog.stepping(name)
+                status = _step(node, interruption, is_leader=node is leader)
+                watch(leader)
+            if isinstance(status, Waiting):
+                waits[name] = status.reason
+            elif status is Status.DONE:
+                del running[name]
+        if len(waits) < len(running) or not running:
+            last_work = clock.now()
+        elif clock.now() - last_work > graph.limits.stall_timeout:
+            raise RunError(describe_deadlock(waits))
+        else:
+            time.sleep(0.001)
+
+
+def _step(node: Node, interruption: Interruption, is_leader: bool) -> Status | Waiting:
+    """A KeyboardInterrupt that the user's own code raises counts as Ctrl-C."""
+    try:
+        return node.step()
+    except KeyboardInterrupt:
+        if interruption.is_urgent:
+            raise
+        interruption.number = interruption.number or signal.SIGINT
+        return Status.WORKING if is_leader else Status.DONE

@@ -1,0 +1,100 @@
+"""Tells a hang from slow work, and ends a hang in a single-process run."""
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from rltoolkit.errors import RunError
+from rltoolkit.launch.graph import Limits
+
+_NATIVE_SECONDS = 5.0
+_DEBUGGERS = ("bdb", "pdb", "_pydevd_bundle", "pydevd", "debugpy", "ipdb", "pudb")
+_COMPILER = ("jax._src.compiler", "jax._src.interpreters", "jax._src.stages")
+
+
+def inside(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
+    """Whether the stack passes through any of these modules or packages."""
+    prefixes = tuple(f"{module}." for module in modules)
+    return any(f"{f.f_globals.get('__name__')}.".startswith(prefixes) for f, _ in traceback.walk_stack(frame))
+
+
+def is_compiling(frame: FrameType | None) -> bool:
+    """A compile gets the start-up deadline, whenever it happens."""
+    compilers = {
+        "compile",
+        "compile_or_get_cached",
+        "lower",
+        "trace_to_jaxpr_dynamic",
+        "lower_sharding_computation",
+    }
+    names = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
+    return "wait_for_compile" in names or (inside(frame, _COMPILER) and bool(names & compilers))
+
+
+def describe_hang(name: str, seconds: float, starting: bool, stack: str) -> str:
+    what, limit = ("has not started after", "startup_timeout") if starting else ("has hung for", "stall_timeout")
+    return f"{name} {what} {seconds:.0f} s. If it is only slow, raise {limit}. Its stack:\n{stack}"
+
+
+class Watchdog:
+    """Raises a RunError in the main thread when a step outlasts its limit. A breakpoint is not a hang."""
+
+    def __init__(self, limits: Limits, last_words: Callable[[str], None] = lambda report: None) -> None:
+        self._last_words = last_words
+        self.node = "the run"
+        self._limits = limits
+        self._steps, self._starting = 0, True
+        self._report: str | None = None
+        self._closed = threading.Event()
+        self._previous: Any = None
+
+    def starting(self, node: str) -> None:
+        self._steps, self._starting, self.node = self._steps + 1, True, node
+
+    def stepping(self, node: str) -> None:
+        self._steps, self._starting, self.node = self._steps + 1, False, node
+
+    def __enter__(self) -> "Watchdog":
+        if threading.current_thread() is threading.main_thread():
+            self._previous = signal.signal(signal.SIGUSR2, self._raise)
+            self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
+            self._thread.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._closed.set()
+        if self._previous is not None:
+            self._thread.join()
+            signal.signal(signal.SIGUSR2, self._previous)
+
+    def _watch(self) -> None:
+        main, tick = threading.main_thread().ident or 0, min(1.0, self._limits.stall_timeout / 4)
+        watched, seconds = (0, True), 0.0
+        while not self._closed.wait(tick):
+            # Ticks are counted, not the clock read, so that time spent suspended by Ctrl-Z is no hang.
+            frame = sys._current_frames()[main]
+            starting = self._starting or is_compiling(frame)
+            seconds = seconds + tick if watched == (self._steps, starting) and not inside(frame, _DEBUGGERS) else 0.0
+            watched = self._steps, starting
+            if seconds >= (self._limits.startup_timeout if starting else self._limits.stall_timeout):
+                self._report = describe_hang(self.node, seconds, starting, "".join(traceback.format_stack(frame)))
+                signal.pthread_kill(main, signal.SIGUSR2)
+                if not self._closed.wait(_NATIVE_SECONDS) and self._report:
+                    print(f"error: {self._report}", file=sys.stderr, flush=True)
+                    with contextlib.suppress(Exception):
+                        self._last_words(self._report)
+                    os._exit(1)  # native code has not returned to Python, so no exception can reach it
+                seconds = 0.0
+
+    def _raise(self, number: int, frame: Any) -> None:
+        report, self._report = self._report, None
+        if report and not self._closed.is_set():
+            raise RunError(report)
+        if not report and callable(self._previous):  # somebody else sent the signal
+            self._previous(number, frame)

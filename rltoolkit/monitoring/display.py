@@ -1,0 +1,172 @@
+"""Shows progress: live on a terminal, and as plain lines elsewhere."""
+
+import collections
+import datetime
+import sys
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TextIO
+
+from rltoolkit.monitoring.intervals import describe_cut_off, describe_returns, significant
+from rltoolkit.system import streams
+
+_LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
+
+
+class Ruling(NamedTuple):
+    """What a population's selection did with one member."""
+
+    period: int
+    member: int
+    score: float | None
+    action: str
+    hyperparameters: Mapping[str, float]
+
+    def cells(self) -> dict[str, str]:
+        score = "-" if self.score is None else f"{self.score:.4g}"
+        values = {name: f"{value:.3g}" for name, value in self.hyperparameters.items()}
+        return {"member": str(self.member), "score": score, "decision": self.action, **values}
+
+
+class Progress(NamedTuple):
+    steps: int
+    total_steps: int
+    episode_return: float | None
+    eval_return: float | None
+    replay_fill: float | None
+    policy_lag: int
+    phase: str
+    notices: tuple[str, ...]  # all so far
+    rulings: tuple[Ruling, ...] = ()  # of the latest periods
+
+
+class Display:
+    """Draws only when asked, from the caller's thread, so it keeps still at a breakpoint."""
+
+    def __init__(self, title: str, quiet: bool) -> None:
+        self._quiet = quiet
+        self._history: collections.deque[tuple[float, int]] = collections.deque()
+        self._asked_at, self._printed_at = 0.0, time.monotonic()
+        self._notices: tuple[str, ...] = ()
+        self._period = -1  # the last one printed
+        self._live: Any = None
+        self._print(title)
+        if not quiet and (output := streams.forgiving(sys.stdout)).isatty():
+            from rich.console import Console
+            from rich.live import Live
+
+            console = Console(file=output)
+            self._live = Live(
+                console=console, auto_refresh=False, transient=True, redirect_stdout=False, redirect_stderr=False
+            )
+            self._live.start()
+            self._live.console.show_cursor(True)
+
+    def watch(self, source: Any, final: bool = False) -> None:
+        """Shows `source.progress()`, if it is time to."""
+        now = time.monotonic()
+        if now - self._asked_at < _LIVE_SECONDS and not final:
+            return
+        self._asked_at, progress = now, source.progress()
+        continued = progress.notices[: len(self._notices)] == self._notices  # a restarted source starts anew
+        for notice in progress.notices[len(self._notices) * continued :]:
+            self.notice(notice)
+        self._notices = progress.notices
+        figures = self._figures(progress, now)
+        if self._live:
+            self._live.update(_panel(progress, figures), refresh=True)
+            return
+        self._print_rulings(progress.rulings)
+        if now - self._printed_at >= _LINE_SECONDS:
+            self._printed_at = now
+            count = f"step {progress.steps:,} of {progress.total_steps:,}"
+            self._print("  ".join([count, *[f"{name} {value}" for name, value in figures.items()]]))
+
+    def notice(self, text: str) -> None:
+        """Something that the user should know, even of a quiet run."""
+        if self._live:
+            self._live.console.print(text, style="yellow", markup=False, highlight=False, soft_wrap=True)
+        else:
+            _write(sys.stderr, text)
+
+    def conclude(self, summary: Mapping[str, Any]) -> None:
+        line = f"{summary['status'].capitalize()} at step {summary['actor_steps']:,}"
+        self._print(f"{line}: {summary['learner_steps']:,} updates, {summary['steps_per_second']:,.0f} steps/s.")
+        for role, shares in summary["time_shares"].items():
+            self._print(f"  {role} time: " + ", ".join(f"{name} {share:.0%}" for name, share in shares.items()))
+        if summary["bottleneck"]:
+            self._print(f"  bottleneck: {summary['bottleneck']}")
+        if summary["eval_returns"]:
+            self._print_evaluation(summary)
+        if summary["status"] == "interrupted":
+            self._print("To resume, run the same command, without --overwrite.")
+
+    def close(self) -> None:
+        if self._live:
+            self._live.stop()
+            self._live = None
+
+    def _print(self, text: str) -> None:
+        if not self._quiet:
+            _write(sys.stdout, text)
+
+    def _print_evaluation(self, summary: Mapping[str, Any]) -> None:
+        returns = summary["eval_returns"]
+        whose = f" (member {summary['best_member']})" if summary["population"] > 1 else ""
+        self._print(f"Final policy{whose}: {describe_returns(returns)}.")
+        if mode := summary.get("eval_mode"):
+            greedy, sampled = (significant(summary[f"eval_{each}_return_mean"]) for each in ("greedy", "sampled"))
+            self._print(f"  Mean return {greedy} when greedy, and {sampled} when sampled. The policy is {mode}.")
+        if cut_off := summary.get("eval_cut_off"):
+            self._print(f"  {describe_cut_off(cut_off, len(returns))}")
+
+    def _print_rulings(self, rulings: tuple[Ruling, ...]) -> None:
+        for ruling in rulings:
+            if ruling.period > self._period:
+                cells = [f"{name} {value}" for name, value in ruling.cells().items()]
+                self._print("  ".join([f"period {ruling.period}", *cells]))
+        self._period = rulings[-1].period if rulings else -1
+
+    def _figures(self, progress: Progress, now: float) -> dict[str, str]:
+        history = self._history
+        if history and (progress.steps < history[-1][1] or progress.steps == history[0][1]):
+            history.clear()  # restarted, or not yet moving
+        history.append((now, progress.steps))
+        while len(history) > 2 and now - history[0][0] > _RATE_SECONDS:
+            history.popleft()
+        rate = (progress.steps - history[0][1]) / max(now - history[0][0], 1e-9)
+        left = max(0, progress.total_steps - progress.steps)
+        figures = {
+            "time left": str(datetime.timedelta(seconds=round(left / rate))) if rate else "-",
+            "return": "-" if progress.episode_return is None else significant(progress.episode_return),
+            "steps/s": f"{rate:,.0f}",
+            "policy lag": str(progress.policy_lag),
+        }
+        if progress.replay_fill is not None:
+            figures["replay"] = f"{progress.replay_fill:.0%}"
+        if progress.eval_return is not None:
+            figures["evaluation"] = significant(progress.eval_return)
+        return figures
+
+
+def _write(stream: TextIO | None, text: str) -> None:
+    print(text, file=streams.forgiving(stream), flush=True)
+
+
+def _panel(progress: Progress, figures: dict[str, str]) -> Any:
+    from rich.console import Group
+    from rich.progress_bar import ProgressBar
+    from rich.table import Table
+
+    bar = Table.grid(padding=(0, 2))
+    count = f"{progress.steps:,} / {progress.total_steps:,}"
+    bar.add_row(progress.phase, ProgressBar(progress.total_steps, progress.steps, width=40), count)
+    table = Table(*figures, box=None, header_style="dim", padding=(0, 3, 0, 0))
+    table.add_row(*figures.values(), style="bold")
+    latest = [ruling.cells() for ruling in progress.rulings if ruling.period == progress.rulings[-1].period]
+    if not latest:
+        return Group(bar, table)
+    members = Table(*latest[0], box=None, header_style="dim", padding=(0, 2, 0, 0))
+    for cells in latest:
+        members.add_row(*cells.values())
+    return Group(bar, table, "", members)

@@ -1,0 +1,45 @@
+"""Sends lines of metrics to Weights & Biases. Its own variables, such as WANDB_MODE and WANDB_PROJECT, apply."""
+
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+from rltoolkit.errors import InputError
+
+_NOT_SETTINGS = ("spec", "state", "rows", "probe", "code", "launches")  # in config.json
+
+
+class WeightsAndBiases:
+    """Each launch is a W&B run of its own, because W&B cannot take back the steps that a resume takes again."""
+
+    def __init__(self, workdir: pathlib.Path, record: Mapping[str, Any]) -> None:
+        import wandb
+
+        (workdir / "wandb").mkdir(mode=0o700, exist_ok=True)  # W&B's own files follow the umask
+        # W&B starts a process that outlasts its runs. Ours ends with this run, so W&B must then forget it.
+        self._teardown = (lambda: None) if "WANDB_SERVICE" in os.environ else wandb.teardown
+        try:
+            self._run = wandb.init(
+                dir=workdir,
+                project=os.environ.get("WANDB_PROJECT", "rltoolkit"),
+                name=os.environ.get("WANDB_NAME", workdir.name),
+                config={key: value for key, value in record.items() if key not in _NOT_SETTINGS},
+                reinit="create_new",
+                settings=wandb.Settings(console="off", silent=True),
+            )
+        except wandb.Error as error:
+            self._teardown()
+            raise InputError(
+                f"Weights & Biases did not start: {error}\nRun `wandb login`, or set WANDB_MODE=offline."
+            ) from None
+        self._run.define_metric("*", step_metric="actor_steps")
+
+    def write(self, line: Mapping[str, float]) -> None:
+        self._run.log(dict(line))
+
+    def close(self) -> None:
+        try:
+            self._run.finish()
+        finally:
+            self._teardown()

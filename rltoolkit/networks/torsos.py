@@ -1,0 +1,109 @@
+"""Torsos: from observations to one feature vector."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tree
+
+from rltoolkit.networks.layers import conv2d, linear
+from rltoolkit.specs import Array, ArraySpec, Tree
+
+ImageNetwork = Literal["nature", "small", "sample_factory", "resnet"]
+
+_CONVOLUTIONS = {  # channels, kernel and stride
+    "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. (2015)
+    "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. (2013)
+    "sample_factory": [(32, 8, 4), (64, 4, 2), (128, 3, 2)],  # its `convnet_simple`
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Torso:
+    """A Haiku function from observations [B, ...] to features [B, F], on which an agent builds its heads."""
+
+    function: Callable[[Tree], Array]
+
+    def __call__(self, observation: Tree) -> Array:
+        return self.function(observation)
+
+
+def default_torso(
+    specs: Tree,
+    hidden_sizes: Sequence[int],
+    activation: Callable = jax.nn.relu,
+    *,
+    image_network: ImageNetwork = "nature",
+    image_activation: Callable = jax.nn.relu,
+) -> Torso:
+    """Encodes each part of the observation as its spec suggests, and joins the parts in an MLP."""
+
+    def encode(spec: ArraySpec, value: Array) -> Array:
+        value = _as_floats(spec, value)
+        if is_image(spec):
+            value = _convolve(_channels_last(value), image_network, image_activation)
+        return value.reshape(len(value), -1)
+
+    def torso(observation: Tree) -> Array:
+        pairs = zip(tree.flatten(specs), jax.tree.leaves(observation), strict=True)
+        features = jnp.concatenate([encode(spec, value) for spec, value in pairs], axis=-1)
+        for size in hidden_sizes:
+            features = activation(linear(features, size))
+        return features
+
+    return Torso(torso)
+
+
+def is_image(spec: ArraySpec) -> bool:
+    """Whether the default torso treats this part of an observation as an image."""
+    rank = len(spec.shape)
+    large = (rank == 2 and min(spec.shape) >= 36) or (rank == 4 and min(spec.shape[1:3]) >= 36)
+    return not _is_one_hot(spec) and (rank == 3 or large)
+
+
+def _is_one_hot(spec: ArraySpec) -> bool:
+    return spec.discrete and bool(np.max(spec.num_values) > 2)
+
+
+def _as_floats(spec: ArraySpec, value: Array) -> Array:
+    if _is_one_hot(spec):
+        return jax.nn.one_hot(value - spec.minimum.astype(np.int32), np.max(spec.num_values))
+    if spec.discrete:
+        return value.astype(jnp.float32) - spec.minimum.astype(np.float32)
+    if spec.dtype == np.uint8:
+        return value.astype(jnp.float32) / float(np.clip(spec.maximum.max(), 1, 255))
+    return value.astype(jnp.float32)
+
+
+def _channels_last(image: Array) -> Array:
+    if image.ndim == 3:
+        return image[..., None]
+    if image.ndim == 5:  # a stack of colour frames
+        return jnp.moveaxis(image, 1, 3).reshape(len(image), *image.shape[2:4], -1)
+    first, *last_two = image.shape[1:]
+    channels_first = first <= 4 < last_two[1] or first < 36 <= min(last_two)
+    return jnp.moveaxis(image, 1, 3) if channels_first else image
+
+
+def _convolve(image: Array, network: ImageNetwork, activation: Callable) -> Array:
+    """An image that is too small for strided layers gets MinAtar's one layer (Young and Tian, 2019)."""
+    if network == "resnet":
+        return _resnet(image, activation)
+    side = min(image.shape[1:3])
+    for channels, kernel, stride in _CONVOLUTIONS[network] if side >= 36 else [(16, 3, 1)] if side >= 5 else []:
+        image = activation(conv2d(image, channels, kernel, stride))
+    return image
+
+
+def _resnet(image: Array, activation: Callable) -> Array:
+    """IMPALA's 15 convolutions (Espeholt et al., 2018, figure 3)."""
+    for channels in (16, 32, 32):
+        image = hk.max_pool(conv2d(image, channels, 3, padding=1), (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+        for _ in range(2):
+            inner = conv2d(activation(image), channels, 3, padding=1)
+            image += conv2d(activation(inner), channels, 3, padding=1)
+    return activation(image)

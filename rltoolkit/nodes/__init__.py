@@ -1,0 +1,1 @@
+"""The nodes of an experiment, and the graph that joins them."""

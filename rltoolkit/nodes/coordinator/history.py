@@ -1,0 +1,83 @@
+"""A run's lines of metrics and of its population's decisions, and the loggers that get them."""
+
+import pathlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rltoolkit.monitoring import loggers, tensorboard
+from rltoolkit.monitoring.loggers import Loggers
+from rltoolkit.monitoring.writers import JsonLines
+from rltoolkit.nodes.plan import Plan
+from rltoolkit.run_folder import files, folders
+from rltoolkit.run_folder.counters import Counters
+from rltoolkit.run_folder.folders import METRICS, POPULATION
+from rltoolkit.run_folder.writer import Writer
+
+
+class History:
+    """Lines that are bound for the run folder wait in memory until `open`. Other loggers get them at once."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        writer: Writer,
+        counters: Counters,
+        logger_factories: Sequence[Callable[..., Any]],
+        notify: Callable[[str], None],
+    ) -> None:
+        self._writer, self._notify = writer, notify
+        # Lines after the checkpoint describe steps that will be taken again.
+        self._logs = {METRICS: _kept(writer.workdir / METRICS, counters.metrics_bytes)}
+        if plan.rules.members > 1:
+            self._logs[POPULATION] = _kept(writer.workdir / POPULATION, counters.population_bytes)
+        self._in_files = [name for name in plan.settings.loggers if name in loggers.IN_FILES]
+        self._files: Loggers | None = None
+        elsewhere = [name for name in plan.settings.loggers if name not in loggers.IN_FILES]
+        earlier = self._metrics() if plan.settings.loggers else []
+        self._others = Loggers(writer.workdir, writer.record, elsewhere, logger_factories, earlier, notify)
+
+    def open(self) -> None:
+        """Writes all the lines so far into the writer's folder, and each later one as it comes."""
+        writer = self._writer
+        self._close_files()
+        for name, log in self._logs.items():
+            writer.claim(writer.workdir / name)
+            with files.explained(writer.workdir / name):
+                log.open(writer.workdir / name)
+        outdated = tensorboard.files(writer.workdir) if "tensorboard" in self._in_files else []
+        earlier = self._metrics() if self._in_files else []
+        self._files = Loggers(writer.workdir, writer.record, self._in_files, [], earlier, self._notify, writer.claim)
+        writer.inventory.remove(*outdated)
+
+    def append(self, name: str, line: dict[str, Any]) -> int:
+        """Returns the new size of the file."""
+        if self._writer.has_gone():
+            self._close_files()
+        with files.explained(self._writer.workdir / name):
+            return self._logs[name].write(line)
+
+    def log(self, line: dict[str, Any]) -> None:
+        """Passes a line of metrics to the loggers."""
+        if self._files:
+            self._files.write(line)
+        self._others.write(line)
+
+    def close(self) -> None:
+        self._close_files()
+        self._others.close()
+
+    def _metrics(self) -> list[dict[str, Any]]:
+        return folders.parse_lines(self._logs[METRICS].contents, self._writer.workdir / METRICS)
+
+    def _close_files(self) -> None:
+        if self._files:
+            self._files.close()
+        for log in self._logs.values():
+            log.close()
+
+
+def _kept(path: pathlib.Path, size: int) -> JsonLines:
+    """The whole lines in the file's first `size` bytes."""
+    with files.reading(path):
+        contents = path.read_bytes() if size and path.exists() else b""
+    return JsonLines(contents[: contents.rfind(b"\n", 0, size) + 1])

@@ -1,0 +1,101 @@
+"""One evaluation of a fixed policy, and the ways in which a stochastic policy may play it."""
+
+import dataclasses
+import math
+import statistics
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rltoolkit.adders.validation import Order, step_contents
+from rltoolkit.environment_loop import BatchedActor
+from rltoolkit.environments import BatchedEnvironment
+from rltoolkit.environments.games import Game, Games
+from rltoolkit.nodes.messages import Score
+from rltoolkit.specs import Step
+
+GREEDY, SAMPLED = "greedy", "sampled"
+
+
+def modes(agent: Any) -> list[str | None]:
+    """An agent whose `greedy_evaluation` is None plays both ways. Any other has one way, which needs no name."""
+    return [GREEDY, SAMPLED] if getattr(agent, "greedy_evaluation", True) is None else [None]
+
+
+def in_mode(agent: Any, mode: str | None) -> Any:
+    """The agent as it acts in this mode. A `greedy_evaluation` that the user has set holds."""
+    if mode is None or mode not in modes(agent):
+        return agent
+    return dataclasses.replace(agent, greedy_evaluation=mode == GREEDY)
+
+
+def better_mode(scores: Mapping[str | None, Score]) -> str | None:
+    """Greedy, unless sampling scored more by over two standard errors of the difference."""
+    if None in scores:
+        return None
+    greedy, sampled = scores[GREEDY].returns, scores[SAMPLED].returns
+    error = math.sqrt(sum(statistics.variance(each) / len(each) for each in (greedy, sampled) if len(each) > 1))
+    return SAMPLED if statistics.fmean(sampled) - statistics.fmean(greedy) > 2 * error else GREEDY
+
+
+class Played(NamedTuple):
+    """An episode. In a multi-agent env it is a whole game, and both numbers are means over the seats."""
+
+    episode_return: float
+    length: float
+
+
+class Evaluation:
+    """Takes an equal share of the episodes from each env. Taking the first to end would favour short ones.
+
+    In a multi-agent env the policy takes every seat. Envs can only be reset together, so one whose episode was cut
+    off waits until no other is in an episode that counts.
+
+    Attributes:
+        episodes: Those counted so far.
+        cut_off: How many of them were stopped at `max_steps` for each seat.
+    """
+
+    def __init__(self, env: BatchedEnvironment, actor: BatchedActor, num_episodes: int, max_steps: int) -> None:
+        self.episodes: list[Played] = []
+        self.cut_off = 0
+        self._env, self._actor, self._max_steps = env, actor, max_steps
+        count = env.num_envs // env.seats
+        self._owed = [(num_episodes + count - 1 - index) // count for index in range(count)]
+        self._playing: set[int] = set()  # the envs whose present episode counts
+        self._contents = step_contents(env.spec.observations, env.num_envs)
+        self._step: Step  # the latest
+
+    def advance(self, seconds: float = math.inf) -> bool:
+        """Steps for about this long, and returns whether the evaluation is complete."""
+        deadline = time.monotonic() + seconds
+        while any(self._owed) and time.monotonic() < deadline:
+            step = self._env.step(self._actor.decide(self._step).env_action) if self._playing else self._reset()
+            self._step = step
+            self._order.advance(self._contents.check(step)["step_type"])  # no adder sees these timesteps
+            for game in self._games.advance(step)[1]:
+                if game.number in self._playing:
+                    self._count(game)
+            for index in np.flatnonzero(self._games.lengths >= self._max_steps * self._env.seats).tolist():
+                if index in self._playing:
+                    self._count(self._games.take(index))
+                    self._playing.discard(index)
+                    self.cut_off += 1
+        return not any(self._owed)
+
+    def score(self) -> Score:
+        returns, lengths = zip(*self.episodes, strict=True)
+        return Score(list(returns), list(lengths), self.cut_off)
+
+    def _reset(self) -> Step:
+        self._games, self._order = Games(self._env.num_envs, self._env.seats), Order(self._env.num_envs)
+        self._playing = {index for index, owed in enumerate(self._owed) if owed}
+        return self._env.reset()
+
+    def _count(self, game: Game) -> None:
+        self.episodes.append(Played(statistics.fmean(game.returns), game.length / len(game.slots)))
+        self._owed[game.number] -= 1
+        if not self._owed[game.number]:
+            self._playing.remove(game.number)

@@ -1,0 +1,49 @@
+"""Priorities: their checks, and a tree that draws in proportion to them."""
+
+import numpy as np
+
+from rltoolkit.errors import RunError
+
+_FANOUT = 16
+_SMALLEST = 1e-6  # a window of priority 0 would never be drawn, and so never be corrected
+
+
+def checked(priorities: np.ndarray) -> np.ndarray:
+    """Priorities as positive float64."""
+    priorities = np.asarray(priorities, np.float64)
+    if not np.all((priorities >= 0) & (priorities < np.inf)):
+        raise RunError("Replay was given a priority that is negative or not finite. Check the agent's priorities.")
+    return np.maximum(priorities, _SMALLEST)
+
+
+class SumTree:
+    """A wide, shallow sum tree, so that a batch costs a few array operations however large the capacity is.
+
+    A parent is recomputed from its children, not adjusted, so rounding errors do not build up.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self._levels: list[np.ndarray] = []  # leaves first; each is [parents, _FANOUT]
+        size = capacity
+        while not self._levels or size > 4096:
+            size = -(-size // _FANOUT)
+            self._levels.append(np.zeros((size, _FANOUT)))
+        self._top = np.zeros(size)
+
+    def set(self, indices: np.ndarray, weights: np.ndarray) -> None:
+        for level in self._levels:
+            level.reshape(-1)[indices] = weights
+            indices = indices // _FANOUT
+            weights = level.take(indices, axis=0).sum(axis=1)
+        self._top[indices] = weights
+
+    def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """Indices, with replacement, and their probabilities."""
+        ends = np.cumsum(self._top)
+        indices = np.searchsorted(ends, rng.random(count) * ends[-1], side="right")
+        for level in reversed(self._levels):
+            # A new number at each level, below the sum of the children, cannot round into an empty child.
+            child_ends = level.take(indices, axis=0).cumsum(axis=1)
+            target = rng.random(count) * child_ends[:, -1]
+            indices = indices * _FANOUT + (child_ends > target[:, None]).argmax(axis=1)
+        return indices, self._levels[0].reshape(-1)[indices] / ends[-1]

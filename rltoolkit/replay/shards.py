@@ -1,0 +1,43 @@
+"""Reads one table that is split over several back ends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rltoolkit.replay.rows import Sample
+
+
+class Shards:
+    """Chooses each window's shard by size, so uniform sampling stays uniform over the whole table.
+
+    Priorities count within a shard. The probabilities that it reports are the true ones, so importance weights hold.
+    A key is a window's place in the last sample, because keys of different shards may be the same.
+    """
+
+    def __init__(self, tables: Sequence[Any], seed: int | None = None) -> None:
+        self._tables, self._rng = tables, np.random.default_rng(seed)
+        self._origins = self._keys = np.zeros(0, np.uint64)
+
+    def sample(self, count: int) -> Sample:
+        sizes = np.array([table.size() for table in self._tables])
+        shares = sizes / sizes.sum()
+        counts = self._rng.multinomial(count, shares)
+        parts = [table.sample(int(number)) for table, number in zip(self._tables, counts, strict=True) if number]
+        order = self._rng.permutation(count)  # a sample holds several batches, and each must draw on every shard
+        rows, heads, self._keys, probabilities = (_join(field)[order] for field in zip(*parts, strict=True))
+        self._origins = np.repeat(np.arange(len(counts)), counts)[order]
+        return Sample(rows, heads, np.arange(count, dtype=np.uint64), probabilities * shares[self._origins])
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        for shard, table in enumerate(self._tables):
+            if (own := self._origins[keys] == shard).any():
+                table.update_priorities(self._keys[keys[own]], priorities[own])
+
+    def close(self) -> None:
+        for table in self._tables:
+            table.close()
+
+
+def _join(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate(arrays, dtype=arrays[0].dtype)  # or NumPy would repack records

@@ -1,0 +1,1 @@
+"""Every format that a run stores, and the rules for writing it safely."""

@@ -1,0 +1,97 @@
+"""An agent's fields as config.json holds them. Text that is no `param` may be a secret, so it is hidden."""
+
+import dataclasses
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rltoolkit.errors import InputError
+from rltoolkit.fields import described_fields
+
+_HIDDEN, _CLASS = "<hidden ", "__class__"
+
+
+def encode(agent: Any) -> dict[str, Any]:
+    """Plain JSON. A dataclass in a field, such as an agent that this one holds, is encoded in the same way."""
+    params, values = described_fields(agent), {}
+    for field in dataclasses.fields(agent):
+        value = getattr(agent, field.name)
+        values[field.name] = _as_json(value) if field.name in params else _encode_other(value)
+    return values
+
+
+def in_todays_form(recorded: Mapping[str, Any], agent: Any) -> dict[str, Any]:
+    """Format 1 held all text in clear, and only the name of a held agent's class."""
+    given, values = encode(agent), dict(recorded)
+    for name in recorded.keys() & given.keys():
+        was_opaque = isinstance(recorded[name], str) and not isinstance(given[name], str)
+        if _is_hidden(given[name]) and not _is_hidden(recorded[name]):
+            values[name] = _encode_other(recorded[name])
+        elif was_opaque and any(_held(getattr(agent, name))):
+            values[name] = given[name]
+    return values
+
+
+def fixed_paths(agent: Any, path: str = "agent") -> Iterator[str]:
+    """Where the values are, such as `agent.inner.v_max`, that give the saved arrays their meaning."""
+    params = described_fields(agent)
+    for field in dataclasses.fields(agent):
+        if field.name in params and params[field.name].fixed:
+            yield f"{path}.{field.name}"
+        for key, held in _held(getattr(agent, field.name)):
+            yield f"{path}.{field.name}{key}.{_CLASS}"
+            yield from fixed_paths(held, f"{path}.{field.name}{key}")
+
+
+def rebuild(cls: Any, recorded: Mapping[str, Any], fix: str) -> Any:
+    """An agent of this class with the recorded values. `fix` says what to pass if the record lacks one."""
+    params, values = described_fields(cls), {}
+    for field in dataclasses.fields(cls):
+        if not (field.init and field.name in recorded):
+            continue
+        value = recorded[field.name]
+        is_text_of_format_1 = isinstance(value, str) and isinstance(field.default, str) and not _is_hidden(value)
+        if field.name in params or is_text_of_format_1 or not _has_text(value):
+            values[field.name] = value
+        elif field.default is dataclasses.MISSING or value != _encode_other(field.default):
+            raise InputError(f"A run folder does not hold the value of {cls.__name__}.{field.name}. {fix}")
+    return cls(**values)
+
+
+def _encode_other(value: Any) -> Any:
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {_CLASS: type(value).__qualname__, **encode(value)}
+    if any(_held(value)):
+        return {str(key): _encode_other(each) for key, each in _items(value)}
+    if not _has_text(value):
+        return _as_json(value)
+    # Four digits tell most values apart, and fit far too many secrets to give one away.
+    return f"{_HIDDEN}{hashlib.sha256(json.dumps(_as_json(value)).encode()).hexdigest()[:4]}>"
+
+
+def _as_json(value: Any) -> Any:
+    """Code and arrays are known by their names alone."""
+    return json.loads(json.dumps(value, default=lambda each: getattr(each, "__qualname__", type(each).__name__)))
+
+
+def _has_text(value: Any) -> bool:
+    return isinstance(value, str | dict) or any(_has_text(each) for _, each in _items(value))
+
+
+def _is_hidden(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith(_HIDDEN)
+
+
+def _items(value: Any) -> list[tuple[Any, Any]]:
+    if isinstance(value, dict):
+        return list(value.items())
+    return list(enumerate(value)) if isinstance(value, tuple | list) else []
+
+
+def _held(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The dataclasses in a field, each with its path from there."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        yield path, value
+    for key, each in _items(value):
+        yield from _held(each, f"{path}.{key}")

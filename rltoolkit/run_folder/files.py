@@ -1,0 +1,92 @@
+"""Writes files that survive a crash and that other users cannot change, and reads versioned JSON."""
+
+import contextlib
+import errno
+import json
+import os
+import pathlib
+from collections.abc import Iterator
+from typing import Any
+
+from rltoolkit.errors import InputError, RunError
+from rltoolkit.monitoring.writers import opener
+
+FORMAT_VERSION = 2  # of the run folder and everything in it
+
+
+def make_folder(path: pathlib.Path) -> None:
+    if not path.parent.exists():
+        make_folder(path.parent)
+    path.mkdir(mode=0o755, exist_ok=True)
+
+
+def write_durably(path: pathlib.Path, data: bytes) -> None:
+    with open(path, "wb", opener=opener) as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def rename_durably(source: pathlib.Path, target: pathlib.Path) -> None:
+    os.replace(source, target)
+    folder = os.open(target.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
+
+
+def write_json(path: pathlib.Path, value: Any) -> None:
+    """Atomically: a reader sees the old contents or the new."""
+    partial = path.with_name(f".{path.name}.partial")
+    with explained(path):
+        write_durably(partial, json.dumps(value, indent=2).encode() + b"\n")
+        rename_durably(partial, path)
+
+
+def read_versioned(path: pathlib.Path) -> dict[str, Any]:
+    """Raises ValueError if the file is damaged, and InputError if it is from a later release."""
+    value = json.loads(path.read_text("utf-8-sig"))
+    if not isinstance(value, dict) or not isinstance(value.get("format_version"), int):
+        raise ValueError("it has no format_version")
+    if value["format_version"] > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format version {value['format_version']}, and this rltoolkit reads up to "
+            f"{FORMAT_VERSION}. Upgrade rltoolkit."
+        )
+    return value
+
+
+def refuse_broken_link(path: pathlib.Path) -> None:
+    if path.is_symlink() and not path.exists():
+        raise InputError(
+            f"{path} is a link to {os.readlink(path)}, which is not there. Mount its disk, or remove the link."
+        )
+
+
+@contextlib.contextmanager
+def reading(path: pathlib.Path) -> Iterator[None]:
+    """Tells a file that is not there, which raises FileNotFoundError, from a disk that fails, which may pass."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
+        raise FileNotFoundError(*error.args) from None
+    except OSError as error:
+        raise RunError(
+            f"Cannot read {path}: {error.strerror or error}. Nothing was removed. Mend that, then try again."
+        ) from None
+
+
+@contextlib.contextmanager
+def explained(path: pathlib.Path) -> Iterator[None]:
+    """Turns a failed write into an error that says what to do."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, TimeoutError):
+            raise
+        fix = "Free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "Mend that"
+        raise RunError(
+            f"Cannot write {path}: {error.strerror}. Earlier checkpoints are whole. "
+            f"{fix}, then resume: the same command, without --overwrite."
+        ) from None

@@ -1,0 +1,191 @@
+"""The run folder: who may use it, what it holds, and how a run ended."""
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import pathlib
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from rltoolkit.errors import InputError
+from rltoolkit.monitoring import loggers
+from rltoolkit.run_folder import checkpoints, files, format_1, launches
+from rltoolkit.run_folder.checkpoints import BEST, LATEST, Series
+from rltoolkit.run_folder.inventory import EVERY_RUN, Inventory, read
+
+CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
+POPULATION = "population.jsonl"
+_OUR_NAMES = re.compile(
+    r"config\.json|summary\.json|metrics\.(jsonl|csv)|population\.jsonl|tensorboard/events\.[\w.]+\.rltoolkit"
+    r"|checkpoints/(checkpoint|best)_\d+(/manifest\.json|/[\w.]+\.safetensors)?"
+    r"|logs/(coordinator|replay|learner|evaluator|inference|actor|native)(_\d+)?\.log"
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """How a run ended. `summary` holds all of summary.json; the other fields repeat its main entries."""
+
+    workdir: pathlib.Path
+    status: str
+    actor_steps: int
+    learner_steps: int
+    steps_per_second: float
+    eval_return_mean: float | None
+    policy_lag_max: int
+    actor_restarts: int
+    resumed_from_step: int
+    launcher: str
+    replay: str
+    summary: dict[str, Any] = dataclasses.field(repr=False)
+
+
+def as_result(workdir: pathlib.Path, summary: dict[str, Any]) -> Result:
+    repeated = {field.name: summary[field.name] for field in dataclasses.fields(Result)[1:-1]}
+    return Result(workdir=workdir, summary=summary, **repeated)
+
+
+def read_summary(workdir: pathlib.Path) -> dict[str, Any]:
+    """The contents of summary.json. Empty if there is none that a run wrote."""
+    try:
+        with files.reading(workdir / SUMMARY):
+            return files.read_versioned(workdir / SUMMARY)
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def read_record(workdir: pathlib.Path) -> dict[str, Any]:
+    """The contents of config.json, with all that the latest format has."""
+    try:
+        record = files.read_versioned(workdir / CONFIG)
+        if record["format_version"] == 1:
+            return format_1.upgraded(record, read_summary(workdir), workdir)
+        for key, kind in {"run_id": str, "launches": list, "probe": dict}.items():
+            if not isinstance(record.get(key), kind):
+                raise ValueError(f"its {key} entry is missing or damaged")
+        if not all(map(launches.is_whole, record["launches"])):
+            raise ValueError("one of its launches is damaged")
+        return record
+    except InputError:
+        raise
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(f"{workdir} is not a run folder: it has no {CONFIG}.") from None
+    except (OSError, ValueError) as error:
+        raise InputError(f"{workdir / CONFIG} is not a run's config: {error}. Choose another folder.") from None
+
+
+def record_if_any(workdir: pathlib.Path) -> dict[str, Any] | None:
+    return read_record(workdir) if os.path.lexists(workdir / CONFIG) else None
+
+
+def record_to_resume(workdir: pathlib.Path, overwrite: bool) -> dict[str, Any] | None:
+    """The record of the run that a launch would resume. None if it would start from step 0."""
+    record = record_if_any(workdir)
+    if record is None or (overwrite and not launches.is_requeued(record["launches"])):
+        return None
+    return record if Series(workdir, record["run_id"]).folders() else None
+
+
+def has_saved(workdir: pathlib.Path, record: Mapping[str, Any]) -> bool:
+    """Whether the folder's run ever saved a checkpoint, be it there now or not."""
+    if any(launch["end_step"] for launch in record["launches"]):
+        return True
+    if record["run_id"] == format_1.RUN_ID:  # which made this folder for its first save
+        root = workdir / checkpoints.FOLDER
+        if os.path.lexists(root) and not (root / ".checkpoint.partial").exists():
+            return True
+    return checkpoints.any_in(workdir) or bool(Series(workdir, record["run_id"]).folders())
+
+
+def is_repeat(workdir: pathlib.Path, launch: launches.Launch) -> bool:
+    """Whether an earlier launch has finished all that this one asks for."""
+    summary = read_summary(workdir)
+    has_finished = summary.get("status") == "finished" and summary.get("actor_steps") == launch["start_step"]
+    return has_finished and summary.get("launch_id") != launch["id"] and not launches.has_steps_to_take(launch)
+
+
+def lost_checkpoints(workdir: pathlib.Path) -> InputError:
+    return InputError(
+        f"The run in {workdir} cannot be resumed, because its checkpoints are not in {workdir / checkpoints.FOLDER}. "
+        "Put them back, choose another workdir, or pass --overwrite to replace the run."
+    )
+
+
+def read_lines(workdir: pathlib.Path, name: str = METRICS) -> list[dict[str, Any]]:
+    """The objects in a file of JSON lines."""
+    path = workdir / name
+    return parse_lines(path.read_bytes(), path) if path.is_file() else []
+
+
+def parse_lines(contents: bytes | bytearray, path: pathlib.Path) -> list[dict[str, Any]]:
+    """A last line that is still being written is left out."""
+    lines, texts = [], contents.decode("utf-8-sig", errors="replace").split("\n")
+    for number, text in enumerate(texts, 1):
+        try:
+            lines += [{"actor_steps": (line := json.loads(text))["actor_steps"], **line}] if text.strip() else []
+        except (ValueError, TypeError, KeyError):
+            if number < len(texts):
+                raise InputError(f"Line {number} of {path} is damaged. Mend it or remove it.") from None
+    return lines
+
+
+def inventory(workdir: pathlib.Path) -> Inventory:
+    """What runs have written here."""
+    owners, record = read(workdir), record_if_any(workdir)
+    if record is None:  # the user has cleared the folder, so any file with one of the listed names is theirs
+        owners = {name: run for name, run in (owners or {}).items() if run == EVERY_RUN}
+    elif owners is None:
+        owners = _provable(workdir, record)
+    # The folder may come from someone else, so its list counts only for names that a run uses.
+    return Inventory(workdir, {name: run for name, run in owners.items() if _OUR_NAMES.fullmatch(name)})
+
+
+def _provable(workdir: pathlib.Path, record: Mapping[str, Any]) -> dict[str, str]:
+    """The files whose contents show that the run wrote them: for format 1, which kept no list, or a partial copy."""
+    kinds = [Series(workdir, record["run_id"], kind) for kind in (LATEST, BEST)]
+    paths = [path for series in kinds for each in series.whole(needed=()) for path in each.files()]
+    paths += [workdir / name for name in (METRICS, POPULATION) if _starts_as_a_log(workdir / name)]
+    if "resumed_from_step" in read_summary(workdir):
+        paths.append(workdir / SUMMARY)
+    if not paths:  # config.json alone is a copy
+        return {}
+    paths += [workdir / CONFIG, *loggers.recognised_files(workdir, record.get("loggers", ()))]
+    owners = dict.fromkeys(paths, record["run_id"]) | dict.fromkeys((workdir / LOGS).glob("*.log"), EVERY_RUN)
+    return {path.relative_to(workdir).as_posix(): owner for path, owner in owners.items()}
+
+
+def _starts_as_a_log(path: pathlib.Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), files.reading(path), open(path, "rb") as file:
+        line = file.readline(100_000)
+        return not line or b'"actor_steps": ' in line
+    return False
+
+
+@contextlib.contextmanager
+def lock(workdir: pathlib.Path) -> Iterator[None]:
+    """Makes the folder and keeps other runs out. The system frees the lock however this process ends."""
+    try:
+        files.make_folder(workdir)
+        descriptor = files.opener(str(workdir / ".lock"), os.O_RDWR | os.O_CREAT)
+    except OSError as error:
+        raise InputError(f"Cannot use {workdir} as the run folder: {error.strerror}. Choose another workdir.") from None
+    try:
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            owner = os.read(descriptor, 32).decode()
+            raise InputError(
+                f"Another run (process {owner}) is using {workdir}. Wait for it, or choose another workdir."
+            ) from None
+        with files.explained(workdir / ".lock"):
+            os.ftruncate(descriptor, 0)
+            os.write(descriptor, str(os.getpid()).encode())
+        try:
+            yield
+        finally:
+            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,203 @@
+"""config.json: what a run is, and which changes to it can be resumed."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+import rltoolkit
+from rltoolkit.agents import registry
+from rltoolkit.core.model import Model
+from rltoolkit.core.xla import jax_utils
+from rltoolkit.environments import NamedEnvironment
+from rltoolkit.errors import InputError
+from rltoolkit.experiments.config import ExperimentConfig, Settings
+from rltoolkit.fields import described_fields
+from rltoolkit.population.rules import Rules
+from rltoolkit.run_folder import agent_values, format_1
+from rltoolkit.run_folder.files import FORMAT_VERSION
+from rltoolkit.run_folder.fingerprint import fingerprint
+from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
+
+# The settings that say how a run is hosted, saved, evaluated and logged.
+_NOT_TRAINING = re.compile(
+    r"eval_.*|.*checkpoint.*|loggers|.*_timeout|max_restarts|env_start_interval|replay|inference_deadline"
+    r"|cpus_per_actor|accelerators_per_learner"
+)
+
+
+def describe(config: ExperimentConfig, model: Model, rules: Rules) -> dict[str, Any]:
+    """Plain JSON. Factories are code, so only a digest of them is recorded. The launcher adds the run's history."""
+    agent: Any = config.agent
+    factory, spec, schema = config.environment_factory, model.env_spec, model.row_format.schema
+    record = {
+        "format_version": FORMAT_VERSION,
+        "rltoolkit_version": rltoolkit.__version__,
+        "agent_name": registry.name_of(agent),
+        "agent": agent_values.encode(agent),
+        "env_name": factory.name if isinstance(factory, NamedEnvironment) else None,
+        "custom_networks": config.network_factory is not None,
+        "code": _code(config),
+        **dataclasses.asdict(config._settings()),
+        "tuned": {name: rules.values[name] for name in rules.ranges},  # with member 0's first values
+        "spec": {
+            "observations": _encode(spec.observations),
+            "actions": _encode(spec.actions),
+            "frame_stack": spec.frame_stack,
+        },
+        "state": {
+            name: _shape(leaf.dtype, leaf.shape) for name, leaf in jax_utils.named_arrays(model.state_shapes).items()
+        },
+        "rows": {
+            "windows": repr(model.table.windows),
+            **{name: _shape(part[name].base, part[name].shape) for part in schema[:2] for name in part.names or ()},
+        },
+    }
+    return json.loads(json.dumps(record))
+
+
+def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
+    spec = record["spec"]
+    return EnvironmentSpec(_decode(spec["observations"]), _decode(spec["actions"]), spec["frame_stack"])
+
+
+def with_defaults(record: Mapping[str, Any], agent: Any) -> dict[str, Any]:
+    """A setting or hyperparameter that has been added since the record was written had its default then."""
+
+    def defaults(cls: type[Any]) -> dict[str, Any]:
+        described = described_fields(cls)
+        today = {field.name: field.default for field in dataclasses.fields(cls) if field.name in described}
+        return json.loads(json.dumps(today | (format_1.defaults(cls) if record["format_version"] == 1 else {})))
+
+    is_class, values = isinstance(agent, type), record["agent"]
+    if record["format_version"] == 1 and not is_class:
+        values = agent_values.in_todays_form(values, agent)
+    return {**defaults(Settings), **record, "agent": defaults(agent if is_class else type(agent)) | values}
+
+
+def as_recorded(given: Any, recorded: Mapping[str, Any]) -> Any:
+    """A config or an agent, with the run's own values where it leaves unset what once had another default."""
+    changed = {}
+    for field in dataclasses.fields(given):
+        value, old = getattr(given, field.name), recorded.get(field.name)
+        if value is None and old is not None and field.name in format_1.defaults(type(given)):
+            changed[field.name] = old
+        elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+            # Of an agent that another holds, format 1 recorded only the class.
+            held = format_1.defaults(type(value)) if old == type(value).__name__ else old
+            if isinstance(held, dict) and (kept := as_recorded(value, held)) is not value:
+                changed[field.name] = kept
+    return dataclasses.replace(given, **changed) if changed else given
+
+
+def check_agent(record: Mapping[str, Any], agent: Any) -> None:
+    """Refuses an agent to which the saved policy would mean something else."""
+    changes = differences(with_defaults(record, agent)["agent"], agent_values.encode(agent), "agent.")
+    if changes := _of_fixed_values(changes, agent):
+        raise InputError(f"This agent is not the run's:\n{_listed(changes)}\nGive it the run's values.")
+
+
+def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> list[str]:
+    """Refuses changes that the saved state cannot follow, and lists the other changes to what is learned."""
+    old = with_defaults(old, agent)
+    changes = differences(old["agent"], new["agent"], "agent.")
+    changes += differences(old["reward_weights"], new["reward_weights"], "reward_weights")
+    identity = ("agent_name", "custom_networks", "seed", "population", "opponents", "objective", "tuned")
+    blocking = [line for key in identity for line in differences(old[key], new[key], f"{key}.")]
+    if old["env_name"] and new["env_name"]:
+        blocking += differences(old["env_name"], new["env_name"], "env_name")
+    if not blocking:
+        blocking += differences(old["spec"], new["spec"], "spec.") + differences(old["state"], new["state"], "state.")
+        blocking += _of_fixed_values(changes, agent)
+    if blocking:
+        related = changes if old["agent_name"] == new["agent_name"] else []
+        raise InputError(
+            f"The run folder holds a run that this config cannot continue:\n{_listed([*related, *blocking])}\n"
+            "Choose another workdir, or pass --overwrite to start again."
+        )
+    return changes
+
+
+def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], steps: int, needed: int) -> None:
+    """For a launch that ends before step `needed`, with no update: refuses values that it would never train with."""
+    old = {name: value for name, value in trained_with.items() if not _NOT_TRAINING.fullmatch(name)}
+    new = {name: given.get(name) for name in old}
+    new["agent"] = {name: given["agent"].get(name, value) for name, value in old["agent"].items()}
+    if changes := differences(old, new):
+        raise InputError(
+            f"The run in this folder has already taken {steps:,} steps, so nothing would train with these values:\n"
+            f"{_listed(changes)}\nTo go on with them, ask for at least {needed:,} steps. "
+            "To start again, choose another workdir or pass --overwrite."
+        )
+
+
+def check_evaluation(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    """For a run that has finished, and so keeps its score: refuses to pass that off as another evaluation's."""
+    changes = [line for key in ("eval_episodes", "eval_max_steps") for line in differences(old[key], new[key], key)]
+    if changes:
+        raise InputError(
+            f"The run in this folder has finished, and keeps the score that it got:\n{_listed(changes)}\n"
+            "To score its policy in another way, use `rltoolkit evaluate`."
+        )
+
+
+def differences(old: Any, new: Any, path: str = "") -> list[str]:
+    """One line for each value that differs between two JSON values."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [line for key in {**old, **new} for line in differences(old.get(key), new.get(key), f"{path}{key}.")]
+    return [] if old == new else [f"{path.rstrip('.')}: {json.dumps(old):.80} -> {json.dumps(new):.80}"]
+
+
+def _of_fixed_values(changes: list[str], agent: Any) -> list[str]:
+    fixed = tuple(f"{path}:" for path in agent_values.fixed_paths(agent))
+    return [change for change in changes if change.startswith(fixed)]
+
+
+def _listed(lines: list[str]) -> str:
+    lines = list(dict.fromkeys(lines))
+    return "\n".join(f"  {line}" for line in (lines if len(lines) <= 12 else [*lines[:12], "..."]))
+
+
+def _code(config: ExperimentConfig) -> dict[str, str | None]:
+    """Digests that tell whether two runs are alike. Editing a script changes them, so a resume ignores them."""
+    agent: Any = config.agent
+    factory, networks = config.environment_factory, config.network_factory
+    others = [getattr(agent, each.name) for each in dataclasses.fields(agent) if "about" not in each.metadata]
+    return {
+        "agent": fingerprint([value for value in others if not isinstance(value, str)]),
+        "environment_factory": None if isinstance(factory, NamedEnvironment) else fingerprint(factory),
+        "network_factory": fingerprint(networks) if networks else None,
+    }
+
+
+def _shape(dtype: Any, shape: tuple[int, ...]) -> str:
+    return f"{np.dtype(dtype)}{list(shape)}"
+
+
+def _encode(specs: Tree) -> Any:
+    if isinstance(specs, Mapping):
+        return {"dict": [[key, _encode(value)] for key, value in specs.items()]}
+    if isinstance(specs, tuple):
+        return {"tuple": [_encode(value) for value in specs]}
+
+    def bound(values: np.ndarray) -> list[float | str]:  # JSON has no infinity
+        distinct = values.ravel() if len(np.unique(values)) > 1 else values.ravel()[:1]
+        return [float(value) if np.isfinite(value) else str(value) for value in distinct]
+
+    bounds = {"minimum": bound(specs.minimum), "maximum": bound(specs.maximum)}
+    if specs.offset is not None:
+        bounds["offset"] = bound(specs.offset)
+    return {"shape": specs.shape, "dtype": specs.dtype.name, "discrete": specs.discrete, **bounds}
+
+
+def _decode(encoded: Mapping[str, Any]) -> Tree:
+    if "dict" in encoded:
+        return {key: _decode(value) for key, value in encoded["dict"]}
+    if "tuple" in encoded:
+        return tuple(_decode(value) for value in encoded["tuple"])
+    low, high = (np.resize([float(v) for v in encoded[name]], encoded["shape"]) for name in ("minimum", "maximum"))
+    offset = np.resize(encoded["offset"], encoded["shape"]) if "offset" in encoded else None
+    return ArraySpec(encoded["shape"], encoded["dtype"], low, high, encoded["discrete"], offset)

@@ -1,0 +1,1 @@
+"""Signals, limits, processes and ports: all that depends on the operating system."""

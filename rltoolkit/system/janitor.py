@@ -1,0 +1,172 @@
+"""Ends the processes that a run started, and no others. A small process does so even if the launcher is killed.
+
+A process is the run's if it has been adopted, or if it has lost its parent and bears the run's mark: a variable
+that holds the path of the run's private folder. So the subprocesses of other threads and of loggers are left alone.
+"""
+
+import contextlib
+import os
+import pathlib
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Iterable, Iterator
+
+import psutil
+
+from rltoolkit.system import scratch, signals
+
+_MARK = "RLTOOLKIT_RUN_"
+_NOT_OTHER_THREADS = 0x20000000  # Linux's __WNOTHREAD, from wait(2)
+
+
+@contextlib.contextmanager
+def guard(parent: str | None = None) -> Iterator[None]:
+    """Makes the run's private folder. Neither it nor any process of the run outlives the block."""
+    earlier = [child.pid for child in psutil.Process().children(recursive=True)]
+    private = pathlib.Path(tempfile.mkdtemp(prefix="rltoolkit-", dir=parent))
+    command, quiet = python_call(__name__, "_watch", os.getpid(), str(private), earlier), subprocess.DEVNULL
+    janitor = subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet, start_new_session=True, cwd="/")
+    try:
+        with scratch.using(private):
+            yield
+    finally:
+        adopted = _recorded(private, "*.adopted")
+        shutil.rmtree(private, ignore_errors=True)
+        kill(adopted | (_marked(private) - descendants([psutil.Process()])))
+        janitor.kill()
+        janitor.wait()
+        shutil.rmtree(private, ignore_errors=True)  # in case one of them was still writing there
+
+
+def python_call(module: str, function: str, *arguments: object) -> list[str]:
+    """The command that calls a function in a new Python, which imports from where this one does."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    program = f"import sys; sys.path[:] = {path!r}; import {module} as m; m.{function}(*{arguments!r})"
+    return [sys.executable, "-u", "-c", program]
+
+
+def mark() -> dict[str, str]:
+    """The variable for a process whose children are all the run's."""
+    return {_MARK + uuid.uuid4().hex: str(scratch.folder())}
+
+
+def adopt(pid: int) -> None:
+    """Makes a process the run's, with all below it."""
+    _record(f"{pid}.adopted", pid)
+
+
+@contextlib.contextmanager
+def adopting() -> Iterator[None]:
+    """Adopts the processes that this thread starts inside the block, as a simulator is started by its env."""
+    earlier, ((variable, value),) = set(psutil.Process().children()), mark().items()
+    os.environ[variable] = value
+    try:
+        yield
+    finally:
+        del os.environ[variable]
+        for child in set(psutil.Process().children()) - earlier:
+            if _is_this_threads(child) and not _is_pythons_own(child):
+                adopt(child.pid)
+
+
+def register_node(name: str) -> None:
+    """Notes that this process is a node's. Its launcher ends it, or else the janitor does."""
+    _record(f"{name}.node", os.getpid())
+
+
+def node_process(private: pathlib.Path, name: str) -> psutil.Process | None:
+    """None until the node has a process of its own, and once that has gone."""
+    return next(iter(_recorded(private, f"{name}.node")), None)
+
+
+def descendants(processes: Iterable[psutil.Process]) -> set[psutil.Process]:
+    """Those of the processes that still run, with everything below them."""
+    found: set[psutil.Process] = set()
+    for process in sorted(processes, key=lambda process: process.pid):
+        if process not in found and process.is_running():  # which also tells a reused id from the original
+            with contextlib.suppress(psutil.Error):
+                found |= {process, *process.children(recursive=True)}
+    return found
+
+
+def environments() -> dict[psutil.Process, dict[str, str]]:
+    """The variables that each process of the machine inherited."""
+    return {process: process.info["environ"] or {} for process in psutil.process_iter(["environ"])}
+
+
+def kill(processes: Iterable[psutil.Process]) -> None:
+    for process in descendants(processes):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _record(name: str, pid: int) -> None:
+    """With the time since booting at which it started, which tells it from a later process with the same id."""
+    with contextlib.suppress(psutil.Error):
+        partial = scratch.folder() / f"{name}.partial"
+        partial.write_text(f"{pid} {psutil.Process(pid).create_time() - psutil.boot_time()}")
+        partial.replace(partial.with_suffix(""))
+
+
+def _recorded(private: pathlib.Path, pattern: str) -> set[psutil.Process]:
+    found = set()
+    for path in private.glob(pattern):
+        with contextlib.suppress(psutil.Error, FileNotFoundError):
+            pid, started = path.read_text().split()
+            process = psutil.Process(int(pid))
+            same = abs(process.create_time() - psutil.boot_time() - float(started)) < 2
+            if same and process.status() != psutil.STATUS_ZOMBIE:
+                found.add(process)
+    return found
+
+
+def _marked(private: pathlib.Path) -> set[psutil.Process]:
+    """Call once the folder has gone. A process that also bears the mark of a run which goes on is left to that run."""
+    found = set()
+    for process, variables in environments().items():
+        folders = [pathlib.Path(value) for name, value in variables.items() if name.startswith(_MARK)]
+        if any(each.is_relative_to(private) for each in folders) and not any(map(os.path.exists, folders)):
+            found.add(process)
+    return found
+
+
+def _is_this_threads(child: psutil.Process) -> bool:
+    """Only Linux can tell."""
+    if sys.platform == "linux":
+        try:
+            os.waitid(os.P_PID, child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT | _NOT_OTHER_THREADS)
+        except ChildProcessError:
+            return False
+    return True
+
+
+def _is_pythons_own(process: psutil.Process) -> bool:
+    """multiprocessing starts these helpers on first use, and the rest of the user's program may need them."""
+    with contextlib.suppress(psutil.Error):
+        command = " ".join(process.cmdline())
+        return any(f"multiprocessing.{name} " in command for name in ("resource_tracker", "forkserver"))
+    return False
+
+
+def _watch(launcher_id: int, folder: str, earlier: list[int]) -> None:
+    """The janitor's process. If the launcher dies, all that it started during the run goes with it."""
+    for number in signals.STOPS:  # a scheduler signals every process of a job
+        signal.signal(number, signal.SIG_IGN)
+    known: set[psutil.Process] = set()
+    while os.getppid() == launcher_id:
+        with contextlib.suppress(psutil.Error):
+            # Each search reads every process of the machine, so there is one for all the children, not one for each.
+            below = {child for child in psutil.Process(launcher_id).children(True) if child.pid != os.getpid()}
+            others = descendants(child for child in below if child.pid in earlier)
+            known = {process for process in known if process.is_running()} | (below - others)
+        time.sleep(0.5)
+    private = pathlib.Path(folder)
+    known |= _recorded(private, "*.adopted") | _recorded(private, "*.node")
+    for _ in range(2):  # the second pass catches what was forked or written during the first
+        shutil.rmtree(private, ignore_errors=True)
+        kill(known | _marked(private))

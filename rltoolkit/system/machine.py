@@ -1,0 +1,91 @@
+"""What this machine lets a process have: cores, memory, threads and open files."""
+
+import contextlib
+import os
+import pathlib
+import resource
+from collections.abc import Iterator, Mapping
+
+import psutil
+
+from rltoolkit.errors import InputError
+
+_CGROUPS, _MEMBERSHIP = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self/cgroup")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def shared_gpu() -> dict[str, str]:
+    """Has JAX take a GPU's memory as it needs it, not three quarters at once, unless the user has chosen."""
+    name = "XLA_PYTHON_CLIENT_PREALLOCATE"
+    return {name: os.environ.get(name, "false")}
+
+
+def memory() -> tuple[int, int]:
+    """Bytes in all, and bytes free, within any cgroup's limit."""
+    limits = list(_cgroup_limits(("memory.max", "memory.current"), ("memory.limit_in_bytes", "memory.usage_in_bytes")))
+    whole = psutil.virtual_memory()
+    total = min([whole.total, *[limit for limit, _ in limits]])
+    return total, min([whole.available, *[limit - used for limit, used in limits]])
+
+
+def require_threads(needed: int) -> None:
+    """Under too low a limit, Reverb hangs without a word."""
+    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
+    if limit != resource.RLIM_INFINITY:
+        mine = [p.info for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"]]
+        used = sum(info["num_threads"] or 0 for info in mine if info["uids"].real == os.getuid())
+        if used + needed > limit:
+            raise InputError(
+                f"This run needs about {needed} processes and threads, on top of your {used}, but the limit is "
+                f"{limit}. Raise it with `ulimit -u {2 * (used + needed)}`, or use fewer actors or envs."
+            )
+    for limit, used in _cgroup_limits(("pids.max", "pids.current")):
+        if used + needed > limit:
+            raise InputError(
+                f"This run needs about {needed} processes and threads, on top of {used}, but its cgroup allows "
+                f"{limit}. Raise pids.max (Docker's --pids-limit), or use fewer actors or envs."
+            )
+
+
+def require_files(needed: int) -> None:
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    if limit != resource.RLIM_INFINITY and needed > limit:
+        raise InputError(
+            f"This run needs about {needed} open files in one process, but the limit is {limit}. "
+            f"Raise it with `ulimit -n {2 * needed}`, or use fewer actors or envs."
+        )
+
+
+def _cgroup_limits(*names: tuple[str, str]) -> Iterator[tuple[int, int]]:
+    """Each limit on this process's cgroups and their parents, with its use. Reclaimable cache is not use."""
+    for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        own = _CGROUPS / controllers / path.lstrip("/")
+        for folder in [own, *own.parents]:
+            for limit_name, use_name in names:
+                with contextlib.suppress(OSError, ValueError):  # absent, or "max"
+                    limit, used = (int((folder / name).read_text()) for name in (limit_name, use_name))
+                    yield limit, used - (_cache(folder) if limit_name.startswith("memory") else 0)
+
+
+def _cache(cgroup: pathlib.Path) -> int:
+    statistics = dict(line.split() for line in (cgroup / "memory.stat").read_text().splitlines())
+    return sum(
+        int(statistics.get(f"total_{name}", statistics.get(name, 0))) for name in ("inactive_file", "active_file")
+    )
+
+
+@contextlib.contextmanager
+def variables(values: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for the length of the block."""
+    previous = {name: os.environ[name] for name in values if name in os.environ}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in values:
+            os.environ.pop(name, None)
+        os.environ.update(previous)
