@@ -5,6 +5,9 @@ import hypothesis
 import pytest
 
 from benchmarks import cluster_hosts
+from tests.commands import command
+
+__all__ = ["command"]  # a fixture for every test
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -15,7 +18,7 @@ NEWEST = (
     "tests/agents/test_spaces.py::test_an_agent_trains_evaluates_and_loads",
     "tests/cli/test_train.py",
     "tests/environments/test_spaces.py",
-    "tests/experiments/test_resume.py",
+    "tests/run_folder/test_resume.py",
     "tests/replay/test_embedded.py",
     "tests/test_package.py::test_one_process",
 )

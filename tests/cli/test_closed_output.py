@@ -12,8 +12,8 @@ import pytest
 
 from rltoolkit import cli, experiments
 from tests import toy
+from tests.analysis.runs import FIXTURE
 from tests.commands import TINY
-from tests.tools.runs import FIXTURE
 
 pytestmark = pytest.mark.usefixtures("command")
 

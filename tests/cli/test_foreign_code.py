@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
+from tests.analysis.runs import FIXTURE
 from tests.commands import edit
-from tests.tools.runs import FIXTURE
 
 MARK = "open('ran', 'w').close()\n"
 

@@ -9,7 +9,7 @@ from benchmarks import cluster_slurm
 from rltoolkit import InputError, cli
 from rltoolkit.experiments.sweeps import sbatch
 from tests import toy
-from tests.cluster.isolation import isolated_test
+from tests.launch.ray.isolation import isolated_test
 
 needs_slurm = pytest.mark.skipif(not cluster_slurm.is_available(), reason="needs root, and Slurm and munge installed")
 

@@ -12,8 +12,8 @@ import pytest
 from rltoolkit import cli, environments, experiments, networks
 from rltoolkit.agents import dqn
 from tests import toy
+from tests.analysis.runs import FIXTURE
 from tests.commands import TINY, edit, record
-from tests.tools.runs import FIXTURE
 
 RUN_DQN = pathlib.Path(__file__).parents[2] / "examples" / "baselines" / "run_dqn.py"
 pytestmark = pytest.mark.usefixtures("command")

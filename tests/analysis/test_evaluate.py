@@ -12,7 +12,7 @@ from rltoolkit import experiments
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.monitoring.intervals import estimate
 from tests import toy
-from tests.tools.runs import FIXTURE
+from tests.analysis.runs import FIXTURE
 
 
 def test_the_interval_is_students():

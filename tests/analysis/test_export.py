@@ -19,7 +19,7 @@ from rltoolkit.core.model import Model
 from rltoolkit.core.xla import jax_utils
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 from tests import toy
-from tests.tools.runs import FIXTURE
+from tests.analysis.runs import FIXTURE
 
 VECTOR, IMAGE = ArraySpec((3,), np.float32), ArraySpec((36, 40), np.uint8, 0, 255)
 CHOICE, BOX = ArraySpec((), np.int64, -2, 2, discrete=True), ArraySpec((2,), np.float64, [2, -0.1], [6, 0.1])

@@ -3,7 +3,7 @@ import pytest
 from matplotlib.figure import Figure
 
 from rltoolkit.analysis import curves, run_logs
-from tests.tools.runs import FIXTURE, logged, write_lines
+from tests.analysis.runs import FIXTURE, logged, write_lines
 
 
 def ramp(offset, steps=1000):

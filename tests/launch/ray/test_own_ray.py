@@ -16,8 +16,8 @@ from rltoolkit.launch.ray.daemon import SETTINGS, Daemon, new_token
 from rltoolkit.nodes import graph
 from rltoolkit.system import janitor
 from tests import toy
-from tests.cluster.isolation import isolated_test
 from tests.launch import faults
+from tests.launch.ray.isolation import isolated_test
 
 REPLAY = "reverb" if importlib.util.find_spec("reverb") else "embedded"
 

@@ -10,8 +10,8 @@ from matplotlib.figure import Figure
 
 from rltoolkit import cli, experiments
 from tests import toy
+from tests.analysis.runs import logged
 from tests.commands import TINY, edit, record
-from tests.tools.runs import logged
 
 SWEEP = ["sweep", "dqn", *TINY, "--workdir=sweep"]
 

@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import chaos, cluster_hosts
 from tests import toy
-from tests.cluster.isolation import isolated_test
+from tests.launch.ray.isolation import isolated_test
 
 TRAIN = """
 import ctypes, sys

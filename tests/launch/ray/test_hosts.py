@@ -12,7 +12,7 @@ import pytest
 from benchmarks import chaos, cluster_hosts
 from rltoolkit import InputError, experiments
 from tests import toy
-from tests.cluster.isolation import isolated_test
+from tests.launch.ray.isolation import isolated_test
 
 WORLD = """
 import importlib.resources, os

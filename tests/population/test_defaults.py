@@ -9,7 +9,7 @@ from rltoolkit import RunError, experiments
 from rltoolkit.agents import dqn, td3
 from rltoolkit.environments import NamedEnvironment
 from tests import toy
-from tests.experiments.population import members
+from tests.population import members
 
 games = pytest.importorskip("tests.environments.games")
 

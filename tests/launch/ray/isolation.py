@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks import cluster_hosts
 
-ROOT = pathlib.Path(__file__).parents[2]
+ROOT = pathlib.Path(__file__).parents[3]
 
 
 def isolated_test(body):

@@ -13,7 +13,7 @@ from rltoolkit.population.ranges import Range, mutate, spread
 from rltoolkit.population.standings import Standing
 from rltoolkit.run_folder.folders import read_lines
 from tests import toy
-from tests.experiments.population import members
+from tests.population import members
 
 games = pytest.importorskip("tests.environments.games")
 

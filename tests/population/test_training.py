@@ -17,8 +17,8 @@ from rltoolkit.nodes.learner import LearnerNode
 from rltoolkit.population.standings import Standing
 from rltoolkit.replay.rows import assemble, columns
 from tests import toy
-from tests.experiments.population import members
-from tests.experiments.population.members import Bidder
+from tests.population import members
+from tests.population.members import Bidder
 
 
 def test_ten_ppo_members_train_on_one_batched_env_with_no_lag(tmp_path, capsys):
@@ -244,7 +244,7 @@ def test_a_population_runs_under_ray(tmp_path):
 import pathlib
 from rltoolkit import experiments
 from rltoolkit.replay.rows import assemble
-from tests.experiments.population import members
+from tests.population import members
 experiments.run_distributed(members.config(pathlib.Path("run"), population_period=1200), 2, launcher="ray")
 """
     command, options = toy.script(tmp_path, body)

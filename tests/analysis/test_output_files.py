@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from tests.tools.runs import FIXTURE
+from tests.analysis.runs import FIXTURE
 
 
 @pytest.mark.parametrize(("name", "suffix"), [("export", ".onnx"), ("plot", ".png")])
