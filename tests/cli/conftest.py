@@ -1,3 +1,0 @@
-from tests.commands import command
-
-__all__ = ["command"]
