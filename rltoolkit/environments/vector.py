@@ -11,19 +11,8 @@ import tree
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 from rltoolkit.arrays import conform, conform_tree
+from rltoolkit.environments import masks
 from rltoolkit.environments.batched import BatchedEnvironment
-from rltoolkit.environments.masks import (
-    KEY,
-    METHOD,
-    MaskInInfo,
-    has_method,
-    joined,
-    late_mask_error,
-    masked_spec,
-    may_be_in_info,
-    size,
-    with_mask,
-)
 from rltoolkit.environments.spaces import environment_spec
 from rltoolkit.errors import InputError
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, Step, Tree
@@ -57,12 +46,12 @@ class VectorBatch(BatchedEnvironment):
         self._info: dict[str, Any] = {}
         self._ready: Tree = None  # of a reset that has been made but not reported
         self._ask_masks: Callable[[], Any] | None = None
-        self._seeks_mask = find_mask and may_be_in_info(self.spec)
+        self._seeks_mask = find_mask and masks.may_be_in_info(self.spec)
         if self._seeks_mask:
             from_method = self._find_mask_method()
             observation, info = self._reset()
-            self._masked = from_method or KEY in info
-            self.spec = masked_spec(self.spec, from_method) if self._masked else self.spec
+            self._masked = from_method or masks.KEY in info
+            self.spec = masks.masked_spec(self.spec, from_method) if self._masked else self.spec
             self._ready = self._observe(observation, info)
 
     def reset(self) -> Step:
@@ -118,34 +107,34 @@ class VectorBatch(BatchedEnvironment):
     def _find_mask_method(self) -> bool:
         """Arranges for `action_masks()` to be asked, if the vector env, a wrapper of it or its members have one."""
         layer, inner = self._env, self._env.unwrapped
-        while not hasattr(layer, METHOD) and isinstance(layer, gymnasium.vector.VectorWrapper):
+        while not hasattr(layer, masks.METHOD) and isinstance(layer, gymnasium.vector.VectorWrapper):
             layer = layer.env
-        if callable(getattr(layer, METHOD, None)):
-            self._ask_masks = getattr(layer, METHOD)
-        elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", METHOD)):
-            self._ask_masks = lambda: inner.call(METHOD)
-        elif isinstance(inner, SyncVectorEnv) and any(map(has_method, inner.envs)):
-            inner.envs = [MaskInInfo(each) if has_method(each) else each for each in inner.envs]
+        if callable(getattr(layer, masks.METHOD, None)):
+            self._ask_masks = getattr(layer, masks.METHOD)
+        elif isinstance(inner, AsyncVectorEnv) and all(inner.call("has_wrapper_attr", masks.METHOD)):
+            self._ask_masks = lambda: inner.call(masks.METHOD)
+        elif isinstance(inner, SyncVectorEnv) and any(map(masks.has_method, inner.envs)):
+            inner.envs = [masks.MaskInInfo(each) if masks.has_method(each) else each for each in inner.envs]
             return True
         return self._ask_masks is not None
 
     def _observe(self, observation: Any, info: dict[str, Any]) -> Tree:
-        if self._ask_masks and KEY not in info:
-            info = {KEY: [joined(row) for row in self._ask_masks()]}
+        if self._ask_masks and masks.KEY not in info:
+            info = {masks.KEY: [masks.joined(row) for row in self._ask_masks()]}
         if self._masked:
-            observation = with_mask(observation, self._mask(info))
-        elif self._seeks_mask and KEY in info:
-            raise late_mask_error()
+            observation = masks.with_mask(observation, self._mask(info))
+        elif self._seeks_mask and masks.KEY in info:
+            raise masks.late_mask_error()
         return conform_tree(self.spec.observations, observation, (self.num_envs,), "The observation")
 
     def _mask(self, info: dict[str, Any]) -> np.ndarray:
         """A slot that gave no mask, as it may with its final observation, allows every action."""
-        masks = np.ones((self.num_envs, size(self.spec)), np.int8)
-        if KEY in info:
-            given = info.get(f"_{KEY}", np.ones(self.num_envs, bool))  # Gymnasium's record of who gave one
-            rows = [joined(row) for row in np.asarray(info[KEY])[given]]  # an array of objects, for tuples
-            masks[given] = conform(rows, masks[given].shape, masks.dtype, "The vector env's action mask")
-        return masks
+        legal = np.ones((self.num_envs, masks.size(self.spec)), np.int8)
+        if masks.KEY in info:
+            given = info.get(f"_{masks.KEY}", np.ones(self.num_envs, bool))  # Gymnasium's record of who gave one
+            rows = [masks.joined(row) for row in np.asarray(info[masks.KEY])[given]]  # an array of objects, for tuples
+            legal[given] = conform(rows, legal[given].shape, legal.dtype, "The vector env's action mask")
+        return legal
 
     def _discount(self, terminated: np.ndarray, info: dict[str, Any]) -> np.ndarray:
         return np.logical_not(terminated).astype(np.float32)
@@ -163,7 +152,7 @@ class VectorBatch(BatchedEnvironment):
             label = f"The final observation of env slot {slot}"
             final = info["final_obs"][slot]
             if self._masked:
-                final = with_mask(final, self._mask(info.get("final_info", {}))[slot])
+                final = masks.with_mask(final, self._mask(info.get("final_info", {}))[slot])
             final = conform_tree(self.spec.observations, final, (), label)
             for batch, value in zip(tree.flatten(observation), tree.flatten(final), strict=True):
                 batch[slot] = value
@@ -183,8 +172,8 @@ class _KeepFinalStep(gymnasium.Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         if terminated or truncated:
             observation, info = copy.deepcopy(observation), dict(info)
-            if KEY in info:
-                info[KEY] = copy.deepcopy(info[KEY])
+            if masks.KEY in info:
+                info[masks.KEY] = copy.deepcopy(info[masks.KEY])
         return observation, reward, terminated, truncated, info
 
 

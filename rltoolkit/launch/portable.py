@@ -63,13 +63,13 @@ def _code_objects(code: Any) -> Iterator[Any]:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sealed:
+class _Pickled:
     data: bytes
     path: list[str]
     flags: dict[str, tuple[str, bytes]] | None  # each changed or script-defined absl flag's module and value
 
 
-class Parcel:
+class Portable:
     """Holds a value. In another process it first sets variables, and restores the sender's `sys.path` and absl flags.
 
     Unpickling imports the user's modules. Without the variables, one that makes a JAX array would start a GPU in every
@@ -81,23 +81,23 @@ class Parcel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         path = [os.path.abspath(entry) for entry in sys.path]
-        return Parcel, (_Sealed(cloudpickle.dumps(self._value), path, _changed_flags()), self._environment)
+        return Portable, (_Pickled(cloudpickle.dumps(self._value), path, _changed_flags()), self._environment)
 
     @property
-    def has_travelled(self) -> bool:
-        return isinstance(self._value, _Sealed)
+    def was_sent(self) -> bool:
+        return isinstance(self._value, _Pickled)
 
-    def open(self, first_on_path: str | None = None) -> Any:
-        if isinstance(self._value, _Sealed):
-            sealed = self._value
+    def load(self, first_on_path: str | None = None) -> Any:
+        if isinstance(self._value, _Pickled):
+            pickled = self._value
             _apply_environment(self._environment)
             launchpad = os.path.join("launchpad", "nodes", "python")  # it would shadow a user's node.py
-            sys.path[:] = sealed.path + [p for p in sys.path if p not in sealed.path and not p.endswith(launchpad)]
+            sys.path[:] = pickled.path + [p for p in sys.path if p not in pickled.path and not p.endswith(launchpad)]
             if first_on_path and os.path.isdir(first_on_path):
                 sys.path.insert(0, first_on_path)
-            if sealed.flags is not None:
-                _restore_flags(sealed.flags)
-            self._value = pickle.loads(sealed.data)
+            if pickled.flags is not None:
+                _restore_flags(pickled.flags)
+            self._value = pickle.loads(pickled.data)
         return self._value
 
 

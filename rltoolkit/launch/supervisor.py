@@ -38,7 +38,7 @@ class Workers(Protocol):
     def stack(self, name: str) -> str:
         """The stack of a node that does not answer."""
 
-    def lack(self, name: str) -> str | None:
+    def shortage(self, name: str) -> str | None:
         """What the node is waiting for, if it has been started but has no process yet."""
 
     def outage(self, urgent: bool) -> str | None:
@@ -56,14 +56,14 @@ class Ending(NamedTuple):
 
 @dataclasses.dataclass
 class _Watch:
-    """What is known of one incarnation of a node."""
+    """What is known of one start of a node."""
 
     spec: NodeSpec
     health: Health | None = None
     question: concurrent.futures.Future[bytes] | None = None
     asked_at: float = 0.0
-    lack: str | None = None  # as of the last poll
-    lack_announced: bool = False
+    shortage: str | None = None  # as of the last poll
+    shortage_announced: bool = False
     created_at: float = dataclasses.field(default_factory=clock.now)
     answered_at: float = dataclasses.field(default_factory=clock.now)
 
@@ -140,10 +140,10 @@ class Supervisor:
         self._ask_for_health()
         now = self._polled_at = clock.now()
         for name, node in self._nodes.items():
-            node.lack = self._workers.lack(name)
-            if node.lack:
+            node.shortage = self._workers.shortage(name)
+            if node.shortage:
                 node.answered_at = now  # its start-up has not begun
-                self._announce_lack(node)
+                self._announce_shortage(node)
                 continue
             self._placed.add(name)
             if node.question and node.question.done():
@@ -162,17 +162,17 @@ class Supervisor:
         now, questions = clock.now(), []
         for name, node in self._nodes.items():
             period = 0 if not node.started else _LEADER_POLL if node is self._leader else _POLL
-            if not (node.lack or node.question) and now - node.asked_at > period:
+            if not (node.shortage or node.question) and now - node.asked_at > period:
                 node.question, node.asked_at = self._workers.ask(name, request("_health"), 5), now
                 questions.append(node.question)
         concurrent.futures.wait(questions, _TICK)
 
-    def _announce_lack(self, node: _Watch) -> None:
+    def _announce_shortage(self, node: _Watch) -> None:
         # At first many processes start at once, and slowly.
         patience = _SLOW_PLACEMENT * (1 if node.spec.name in self._placed else 4)
-        if not node.lack_announced and self._polled_at - node.created_at > patience:
-            node.lack_announced = True
-            self._notify(f"{node.spec.name} waits for {node.lack}.")
+        if not node.shortage_announced and self._polled_at - node.created_at > patience:
+            node.shortage_announced = True
+            self._notify(f"{node.spec.name} waits for {node.shortage}.")
 
     def _is_silent(self, node: _Watch) -> bool:
         return node.started and self._polled_at - node.answered_at > min(2.5, self._limits.stall_timeout / 2) + _POLL
@@ -191,10 +191,10 @@ class Supervisor:
 
     def _hang(self, node: _Watch) -> Failure | None:
         health, name, silence = node.health, node.spec.name, self._polled_at - node.answered_at
-        if node.lack:  # the run goes on without a replaceable node that has lost its host
+        if node.shortage:  # the run goes on without a replaceable node that has lost its host
             overdue = self._polled_at - node.created_at > self._limits.startup_timeout
             if overdue and not (node.spec.replaceable and name in self._placed):
-                return Failure(f"After startup_timeout, {name} still waits for {node.lack}.", retry=False)
+                return Failure(f"After startup_timeout, {name} still waits for {node.shortage}.", retry=False)
             return None
         patient = health is None or health.patient
         limit = self._limits.startup_timeout if patient else self._limits.stall_timeout
@@ -208,8 +208,8 @@ class Supervisor:
     def _find_deadlock(self) -> Failure | None:
         active = {name: node.health for name, node in self._nodes.items() if not node.done}
         waits = {name: health.waiting for name, health in active.items() if health and health.waiting}
-        lacks = {name: node.lack for name, node in self._nodes.items() if node.lack}
-        waits, limit = waits | lacks, self._limits.startup_timeout if lacks else self._limits.stall_timeout
+        shortages = {name: node.shortage for name, node in self._nodes.items() if node.shortage}
+        waits, limit = waits | shortages, self._limits.startup_timeout if shortages else self._limits.stall_timeout
         work = sum(node.health.work for node in self._nodes.values() if node.health)
         if work != self._work or len(waits) < len(active):
             self._work, self._worked_at = work, self._polled_at

@@ -15,7 +15,7 @@ IN_FILES = ("tensorboard", "csv")  # the built-in loggers that write files of ou
 CSV_FILE = "metrics.csv"
 _NAMES = (*IN_FILES, "wandb")
 
-Line = Mapping[str, float]
+Metrics = Mapping[str, float]
 
 
 def check(names: Iterable[str]) -> None:
@@ -49,7 +49,7 @@ class Loggers:
         record: Mapping[str, Any],
         names: Sequence[str],
         factories: Sequence[Callable[[pathlib.Path], Logger]],
-        earlier: Sequence[Line],
+        earlier: Sequence[Metrics],
         notify: Callable[[str], None],
         claim: Callable[[pathlib.Path], None] = lambda path: None,
     ) -> None:
@@ -69,7 +69,7 @@ class Loggers:
                 self._loggers.append(_checked(factory(workdir)))
             on_error.pop_all()
 
-    def write(self, line: Line) -> None:
+    def write(self, line: Metrics) -> None:
         numbers = {key: value for key, value in line.items() if value is not None}
         for logger in list(self._loggers):
             with self._dropping_on_error(logger):
@@ -98,7 +98,7 @@ def _built_in(
     name: str,
     workdir: pathlib.Path,
     record: Mapping[str, Any],
-    earlier: Sequence[Line],
+    earlier: Sequence[Metrics],
     claim: Callable[[pathlib.Path], None],
 ) -> Logger:
     if name == "wandb":

@@ -25,9 +25,8 @@ from typing import NoReturn
 import psutil
 
 from rltoolkit.errors import RunError
-from rltoolkit.system import clock, janitor, signals
+from rltoolkit.system import clock, janitor, scratch, signals
 from rltoolkit.system.native_output import open_log
-from rltoolkit.system.scratch import folder, using
 
 _MARK = "RLTOOLKIT_PROCESS"  # inherited by all that a process starts
 _PR_SET_PDEATHSIG = 1
@@ -123,7 +122,7 @@ class Forker:
     def __init__(self, preload: Sequence[str]) -> None:
         self._preload = preload
         self._processes: dict[int, Process] = {}
-        self._log = folder() / "forker.log"
+        self._log = scratch.folder() / "forker.log"
         self._spawn()
 
     def fork(self, pickled_function: bytes, log: pathlib.Path, timeout: float, owns_children: bool) -> Process:
@@ -189,7 +188,7 @@ def _die_with(parent: int) -> None:
         os._exit(1)
 
 
-def _serve(descriptor: int, launcher: int, preload: list[str], scratch: str) -> NoReturn:
+def _serve(descriptor: int, launcher: int, preload: list[str], folder: str) -> NoReturn:
     _die_with(launcher)
     # A scheduler signals every process of a job. A handler, unlike SIG_IGN, is not passed on to simulators.
     for number in signals.STOPS:
@@ -204,7 +203,7 @@ def _serve(descriptor: int, launcher: int, preload: list[str], scratch: str) -> 
                 task = connection.recv()
                 if (pid := os.fork()) == 0:
                     connection.close()
-                    with using(pathlib.Path(scratch)):
+                    with scratch.using(pathlib.Path(folder)):
                         _run(helper, *task)
                 connection.send((pid, None))
             with contextlib.suppress(ChildProcessError):

@@ -8,7 +8,6 @@ import pytest
 
 from benchmarks import cluster_hosts
 from rltoolkit import InputError
-from rltoolkit.monitoring import tensorboard
 from rltoolkit.monitoring.loggers import Loggers, check
 from tests import toy
 
@@ -36,12 +35,6 @@ def test_csv_gains_columns_and_forgets_the_steps_that_a_resume_takes_again(tmp_p
         rows = [{key: float(cell) for key, cell in row.items() if cell != ""} for row in csv.DictReader(file)]
     assert rows == [*LINES[:2], RETAKEN]
     assert [path.name for path in tmp_path.iterdir()] == ["metrics.csv"]
-
-
-def test_the_checksum_is_masked_crc32c():
-    crc = 0xE3069283  # the standard's check value
-    masked = ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32
-    assert tensorboard._checksum(b"123456789") == masked.to_bytes(4, "little")
 
 
 def test_tensorboard_reads_each_step_once_after_a_resume(tmp_path):

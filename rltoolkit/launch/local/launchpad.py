@@ -150,7 +150,7 @@ def _serve_and_linger(service: Service) -> None:
     try:
         service()
     except FileNotFoundError:
-        if service.scratch.exists():  # else the run ended before this node had started
+        if service.folder.exists():  # else the run ended before this node had started
             raise
-    while service.scratch.exists():
+    while service.folder.exists():
         time.sleep(0.05)

@@ -8,9 +8,8 @@ import threading
 from rltoolkit.launch.graph import Limits
 from rltoolkit.launch.host import Host
 from rltoolkit.launch.local import sockets
-from rltoolkit.launch.portable import Parcel
-from rltoolkit.system import janitor, streams
-from rltoolkit.system.scratch import using
+from rltoolkit.launch.portable import Portable
+from rltoolkit.system import janitor, scratch, streams
 
 QUIT, CLOSING = b"quit", b"closing"
 
@@ -22,17 +21,17 @@ class Service:
     Attributes:
         name: The node's, and its socket's.
         spec: Holds the `NodeSpec`.
-        scratch: The run's private folder.
+        folder: The run's private folder.
     """
 
     name: str
-    spec: Parcel
+    spec: Portable
     limits: Limits
-    scratch: pathlib.Path
+    folder: pathlib.Path
 
     def __call__(self) -> None:
         told_to_quit, stepping = threading.Event(), True
-        host = Host(self.name, self.limits, lambda name: sockets.Client(self.scratch / name).send)
+        host = Host(self.name, self.limits, lambda name: sockets.Client(self.folder / name).send)
 
         def answer(request: bytes) -> bytes:
             if request != QUIT:
@@ -41,12 +40,12 @@ class Service:
             return b"" if stepping else CLOSING
 
         with contextlib.ExitStack() as stack:
-            stack.enter_context(using(self.scratch))
-            if self.spec.has_travelled:  # so this is the node's own process
+            stack.enter_context(scratch.using(self.folder))
+            if self.spec.was_sent:  # so this is the node's own process
                 stack.enter_context(streams.guard())
                 janitor.register_node(self.name)
-            stack.callback(sockets.Server(self.scratch / self.name, answer).close)
+            stack.callback(sockets.Server(self.folder / self.name, answer).close)
             stack.callback(host.close)
-            host.run(self.spec.open, told_to_quit.is_set)
+            host.run(self.spec.load, told_to_quit.is_set)
             stepping = False
             told_to_quit.wait()

@@ -15,7 +15,7 @@ import cloudpickle
 from rltoolkit.launch.graph import Graph
 from rltoolkit.launch.local import sockets
 from rltoolkit.launch.local.service import CLOSING, QUIT, Service
-from rltoolkit.launch.portable import Parcel
+from rltoolkit.launch.portable import Portable
 from rltoolkit.system import background, clock, scratch
 from rltoolkit.system.processes import Forker, Process, kill
 
@@ -25,8 +25,8 @@ _GRACE_SECONDS = 1.5  # for nodes to close their simulators
 
 def services(graph: Graph) -> dict[str, Service]:
     """For use inside `janitor.guard`."""
-    parcels = {spec.name: Parcel(spec, spec.environment) for spec in graph.nodes}
-    return {name: Service(name, parcel, graph.limits, scratch.folder()) for name, parcel in parcels.items()}
+    specs = {spec.name: Portable(spec, spec.environment) for spec in graph.nodes}
+    return {name: Service(name, spec, graph.limits, scratch.folder()) for name, spec in specs.items()}
 
 
 class LocalWorkers(abc.ABC):
@@ -49,7 +49,7 @@ class LocalWorkers(abc.ABC):
             self._clients[name].close()
         return self._kill(names)
 
-    def lack(self, name: str) -> None:
+    def shortage(self, name: str) -> None:
         """One machine always has room."""
         return
 

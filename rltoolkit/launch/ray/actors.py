@@ -1,4 +1,4 @@
-"""The Ray actors of a run: one for each node, and a keeper for each host that has nodes."""
+"""The Ray actors of a run: one for each node, and a helper for each host that has nodes."""
 
 import contextlib
 import faulthandler
@@ -29,20 +29,20 @@ class Place(NamedTuple):
     version: str
 
 
-class Orders(NamedTuple):
-    """What a node's process needs to know before it opens its parcel."""
+class StartOptions(NamedTuple):
+    """What a node's process needs to know before it builds the node."""
 
     name: str
     mark: str | None
     prefix: str  # of the names of this run's actors
-    folder: str  # its keeper's
+    folder: str  # its helper's
     cwd: str
     launchers_variables: Mapping[str, str] | None  # to take the place of those that `ray start` had
     variables: Mapping[str, str]
     limits: Limits
 
 
-class Line:
+class NodeClient:
     """Calls one node directly. It finds the node by name, and so finds its successor too."""
 
     def __init__(self, prefix: str, name: str) -> None:
@@ -83,18 +83,20 @@ class NodeActor:
         return Place(ray.get_runtime_context().get_node_id(), os.getpid(), rltoolkit.__version__)
 
     @ray.method(concurrency_group=SUPERVISION)
-    def run(self, orders: Orders, parcel: bytes) -> None:
-        folder = pathlib.Path(orders.folder)
-        if orders.launchers_variables is not None:
-            _replace_variables(orders.launchers_variables)
-        os.environ.update(orders.variables)
-        os.chdir(orders.cwd if os.access(orders.cwd, os.X_OK) else folder)
+    def run(self, options: StartOptions, pickled_spec: bytes) -> None:
+        folder = pathlib.Path(options.folder)
+        if options.launchers_variables is not None:
+            _replace_variables(options.launchers_variables)
+        os.environ.update(options.variables)
+        os.chdir(options.cwd if os.access(options.cwd, os.X_OK) else folder)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, signals.STOPS)  # simulators inherit the mask
         with scratch.using(folder):
-            processes.become_node(folder / f"{orders.name}.log", orders.mark)
-            self._host = Host(orders.name, orders.limits, lambda name: Line(orders.prefix, name).send)
+            processes.become_node(folder / f"{options.name}.log", options.mark)
+            self._host = Host(options.name, options.limits, lambda name: NodeClient(options.prefix, name).send)
             self._opened.set()
-            self._host.run(lambda: pickle.loads(parcel).open(str(folder / "code")), self._quit.is_set, back_off=True)
+            self._host.run(
+                lambda: pickle.loads(pickled_spec).load(str(folder / "code")), self._quit.is_set, back_off=True
+            )
         self._stepped = True
         self._quit.wait()
         self._host.close()
@@ -118,7 +120,7 @@ class NodeActor:
 
 
 @_remote(num_cpus=0, max_concurrency=4, enable_task_events=False)
-class Keeper:
+class HostHelper:
     """Does on its host what a node cannot do once it is dead or hung: gives its output and stack, and clears up."""
 
     def __init__(self, code: bytes | None) -> None:

@@ -19,9 +19,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import rltoolkit
 from rltoolkit.errors import RunError
 from rltoolkit.launch.graph import Graph, NodeSpec
-from rltoolkit.launch.portable import Parcel
+from rltoolkit.launch.portable import Portable
 from rltoolkit.launch.ray import placement, shipping
-from rltoolkit.launch.ray.actors import Keeper, NodeActor, Orders
+from rltoolkit.launch.ray.actors import HostHelper, NodeActor, StartOptions
 from rltoolkit.launch.ray.head import Head
 from rltoolkit.system import background, grpc, processes
 from rltoolkit.system.native_output import open_log
@@ -30,7 +30,7 @@ _GRACE_SECONDS = 1.5  # for nodes to close their simulators
 _VARIABLES = {
     "PYTHONUNBUFFERED": "1",
     "RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1",  # faulthandler reports crashes
-    "RAY_kill_child_processes_on_worker_exit": "0",  # that would end a keeper's janitor
+    "RAY_kill_child_processes_on_worker_exit": "0",  # that would end a helper's janitor
 }
 # The launcher's variables that every node gets. None holds a secret. An env may use W&B too, and must stay offline.
 _FORWARDED = ("JAX_", "XLA_", "WANDB_MODE")
@@ -44,13 +44,13 @@ def check_room(graph: Graph) -> None:
 
 @dataclasses.dataclass
 class _Start:
-    """One incarnation of a node. A thread of its own fills in the fields, and lasts as long as the node."""
+    """One start of a node. A thread of its own fills in the fields, and lasts as long as the node."""
 
     spec: NodeSpec
     mark: str = dataclasses.field(default_factory=lambda: uuid.uuid4().hex)
     actor: Any = None
     host: str | None = None
-    keeper: Any = None
+    helper: Any = None
     running: bool = False
     stopped: bool = False
     death: str | None = None
@@ -64,25 +64,25 @@ class RayLauncher:
         self._graph, self._logs, self._on_cluster = graph, logs, on_cluster
         self._specs = {spec.name: spec for spec in graph.nodes}
         self._prefix, self._head = f"rltoolkit-{uuid.uuid4().hex[:8]}-", Head()
-        travellers = [spec for spec in graph.nodes if not spec.needs.beside_launcher]
-        self._code = shipping.pack(travellers, notify) if on_cluster else None
+        elsewhere = [spec for spec in graph.nodes if not spec.needs.beside_launcher]
+        self._code = shipping.pack(elsewhere, notify) if on_cluster else None
         forwarded = {name: value for name, value in os.environ.items() if name.startswith(_FORWARDED)}
         self._runtime = {"env_vars": {**forwarded, **processes.early_variables(), **_VARIABLES}}
         self._starts: dict[str, _Start] = {}
-        self._keepers: dict[str, Any] = {}
+        self._helpers: dict[str, Any] = {}
         self._lock, self._closed = threading.Lock(), threading.Event()
-        self._keeper(self._head.home)
+        self._helper(self._head.home)
 
     def start(self, name: str) -> None:
         start = self._starts[name] = _Start(self._specs[name])
-        parcel = cloudpickle.dumps(Parcel(start.spec, start.spec.environment))
-        start.life = background.start(name, lambda: self._live(start, parcel))
+        pickled_spec = cloudpickle.dumps(Portable(start.spec, start.spec.environment))
+        start.life = background.start(name, lambda: self._live(start, pickled_spec))
 
     def stop(self, names: Sequence[str]) -> bool:
         starts = [self._starts[name] for name in names if name in self._starts and not self._starts[name].stopped]
         for start in starts:
             start.stopped = True
-        reachable = [start for start in starts if not self._is_stranded(start)]
+        reachable = [start for start in starts if not self._has_lost_host(start)]
         # Those that others call go last, so that nobody is left waiting for an answer.
         running = [start for start in reachable if start.running]
         waves = [[s for s in running if s.spec.replaceable], *[[s] for s in running[::-1] if not s.spec.replaceable]]
@@ -94,15 +94,15 @@ class RayLauncher:
                     patience = self._graph.limits.startup_timeout if _answer(closing) else _GRACE_SECONDS
                     deadline = time.monotonic() + patience
             concurrent.futures.wait([start.life for start in wave], max(0, deadline - time.monotonic()))
-        keepers = {start.host: start.keeper for start in reachable if start.keeper}
-        kills = [keeper.kill.remote([s.mark for s in starts if s.host == host]) for host, keeper in keepers.items()]
+        helpers = {start.host: start.helper for start in reachable if start.helper}
+        kills = [helper.kill.remote([s.mark for s in starts if s.host == host]) for host, helper in helpers.items()]
         concurrent.futures.wait([kill.future() for kill in kills], 2)
         concurrent.futures.wait([background.start("kill", lambda: _kill(start.actor for start in starts))], 1)
         return True
 
     def death(self, name: str) -> str | None:
         start = self._starts[name]
-        if not start.death and (self._is_stranded(start) or start.life.done()):
+        if not start.death and (self._has_lost_host(start) or start.life.done()):
             start.death = self._describe_death(start)
         return start.death
 
@@ -115,10 +115,10 @@ class RayLauncher:
 
     def stack(self, name: str) -> str:
         start = self._starts[name]
-        stack = start.keeper and _answer(start.keeper.stack.remote(start.mark))
+        stack = start.helper and _answer(start.helper.stack.remote(start.mark))
         return stack or f"  (none: its host, {self._head.address(start.host)}, does not answer)"
 
-    def lack(self, name: str) -> str | None:
+    def shortage(self, name: str) -> str | None:
         start = self._starts[name]
         if start.host or start.life.done():
             return None
@@ -131,18 +131,18 @@ class RayLauncher:
     def close(self) -> None:
         self.stop(list(self._starts))
         self._closed.set()
-        keepers = list(self._keepers.values())
+        helpers = list(self._helpers.values())
         concurrent.futures.wait(
-            [background.start("logs", functools.partial(self._copy_output, keeper)) for keeper in keepers], 1
+            [background.start("logs", functools.partial(self._copy_output, helper)) for helper in helpers], 1
         )
-        concurrent.futures.wait([background.start("kill", lambda: _kill(keepers))], 1)
+        concurrent.futures.wait([background.start("kill", lambda: _kill(helpers))], 1)
 
-    def _is_stranded(self, start: _Start) -> bool:
+    def _has_lost_host(self, start: _Start) -> bool:
         return start.host is not None and not self._head.hosts[start.host].alive
 
     def _describe_death(self, start: _Start) -> str:
         name, lost = start.spec.name, f"{start.spec.name} was lost with its host, {self._head.address(start.host)}."
-        if self._is_stranded(start):
+        if self._has_lost_host(start):
             return lost
         error, where = start.life.exception(), f" on {self._head.address(start.host)}" if self._on_cluster else ""
         if self._on_cluster and start.host is None:  # it failed before it could give its version
@@ -151,10 +151,10 @@ class RayLauncher:
             return f"{name} could not start{where}:\n{error}"
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             return f"{name} was killed{where}, because its host was out of memory."
-        tail = _answer(start.keeper.log_tail.remote(start.mark))
+        tail = _answer(start.helper.log_tail.remote(start.mark))
         return lost if tail is None else f"{name} died{where}. Its log ends:\n{tail}"
 
-    def _live(self, start: _Start, parcel: bytes) -> None:
+    def _live(self, start: _Start, pickled_spec: bytes) -> None:
         """Returns when the node has quit, and raises when it has died."""
         try:
             self._create(start)
@@ -165,17 +165,19 @@ class RayLauncher:
             start.host = place.host
             if place.version != rltoolkit.__version__:
                 raise RunError(f"That host has rltoolkit {place.version}, and this one {rltoolkit.__version__}.")
-            start.keeper = self._keeper(place.host)
+            start.helper = self._helper(place.host)
             name, is_leader = start.spec.name, start.spec.name == self._graph.leader
-            folder = _get(start.keeper.adopt.remote(name, place.pid, start.mark, not is_leader))
+            folder = _get(start.helper.adopt.remote(name, place.pid, start.mark, not is_leader))
             # An http_proxy would otherwise capture calls to Reverb.
             peers = ",".join(["localhost", *[host.address for host in self._head.hosts.values()]])
             variables = {grpc.ADDRESS: self._head.address(place.host), "no_grpc_proxy": peers}
             # The user's loggers read variables, and some are secrets, so those go only to the launcher's own host.
             launchers = dict(os.environ) if start.spec.needs.beside_launcher else None
             mark = None if is_leader else start.mark
-            orders = Orders(name, mark, self._prefix, folder, os.getcwd(), launchers, variables, self._graph.limits)
-            life = start.actor.run.remote(orders, parcel)
+            options = StartOptions(
+                name, mark, self._prefix, folder, os.getcwd(), launchers, variables, self._graph.limits
+            )
+            life = start.actor.run.remote(options, pickled_spec)
             start.running = True
             _get(life)
         finally:
@@ -186,49 +188,49 @@ class RayLauncher:
         spec = start.spec
         options = {"name": self._prefix + spec.name, "runtime_env": self._runtime, "num_cpus": 0}
         if self._on_cluster:  # a private Ray reserves nothing: as under Launchpad, the nodes share the machine
-            options |= _wishes(spec, self._graph, self._head.home)
+            options |= _placement_options(spec, self._graph, self._head.home)
         if not spec.replaceable:  # a call may wait for those of all other nodes, to be answered in one batch
             options["max_concurrency"] = len(self._specs) + 8
         while not start.stopped:
             # Actors must not take the room of a node that the run cannot do without.
             essential = [name for name, other in list(self._starts.items()) if not other.spec.replaceable]
-            if not (self._on_cluster and spec.replaceable and any(map(self.lack, essential))):
+            if not (self._on_cluster and spec.replaceable and any(map(self.shortage, essential))):
                 try:
                     start.actor = NodeActor.options(**options).remote()  # type: ignore[attr-defined]
                     return
-                except ray.exceptions.ActorAlreadyExistsError:  # its forerunner still has the name
+                except ray.exceptions.ActorAlreadyExistsError:  # the node's last start still has the name
                     pass
             time.sleep(0.05)
 
-    def _keeper(self, host: str) -> Any:
+    def _helper(self, host: str) -> Any:
         with self._lock:
-            if host not in self._keepers:
+            if host not in self._helpers:
                 there = NodeAffinitySchedulingStrategy(host, soft=False)
                 code = None if host == self._head.home else self._code
                 options = {"scheduling_strategy": there, "runtime_env": self._runtime}
-                self._keepers[host] = Keeper.options(**options).remote(code)  # type: ignore[attr-defined]
+                self._helpers[host] = HostHelper.options(**options).remote(code)  # type: ignore[attr-defined]
                 background.start("logs", lambda: self._follow(host))
-            return self._keepers[host]
+            return self._helpers[host]
 
     def _follow(self, host: str) -> None:
-        """Copies the output of a host's nodes to the run folder. Without their keeper they cannot go on."""
-        keeper = self._keepers[host]
+        """Copies the output of a host's nodes to the run folder. Without their helper they cannot go on."""
+        helper = self._helpers[host]
         try:
             while not self._closed.wait(0.5):
-                self._copy_output(keeper)
+                self._copy_output(helper)
         except ray.exceptions.RayActorError:
             with self._lock:
-                del self._keepers[host]
-            _kill(start.actor for start in list(self._starts.values()) if start.keeper is keeper)
+                del self._helpers[host]
+            _kill(start.actor for start in list(self._starts.values()) if start.helper is helper)
 
-    def _copy_output(self, keeper: Any) -> None:
+    def _copy_output(self, helper: Any) -> None:
         with contextlib.suppress(ray.exceptions.ActorUnavailableError, OSError):
-            for name, text in _get(keeper.output.remote()).items():
+            for name, text in _get(helper.output.remote()).items():
                 with open(open_log(self._logs / f"{name}.log"), "ab") as log:
                     log.write(text)
 
 
-def _wishes(spec: NodeSpec, graph: Graph, home: str) -> dict[str, Any]:
+def _placement_options(spec: NodeSpec, graph: Graph, home: str) -> dict[str, Any]:
     """The run ends with the launcher's host anyway. With the state there, the loss of any other host costs none."""
     needs = spec.needs
     holds_state = not spec.replaceable and spec is next(node for node in graph.nodes if node.group == spec.group)

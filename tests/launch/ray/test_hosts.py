@@ -133,7 +133,7 @@ def test_a_run_spans_hosts_keeps_its_secrets_and_outlives_a_host(tmp_path):
         commands = [" ".join(process.info["cmdline"] or []) for process in psutil.process_iter(["cmdline"])]
         find = ["find", "/var/tmp", "-name", "actor_*.log"]
         files = [subprocess.run([*host.prefix, *find], capture_output=True).stdout for host in (kept, spare)]
-        return [line for line in commands if re.match("ray::(NodeActor|Keeper)|sleep 600", line)], any(files)
+        return [line for line in commands if re.match("ray::(NodeActor|HostHelper)|sleep 600", line)], any(files)
 
     lost.power_off()
     assert all(leftovers())
