@@ -23,6 +23,7 @@ import time
 
 from rltoolkit import __version__, cli, toml
 from rltoolkit.agents import registry
+from rltoolkit.experiments import preflight
 
 HERE = pathlib.Path(__file__).resolve().parent
 RESULTS, WORK = HERE / "results" / "scores", HERE / ".work" / "scores"
@@ -59,8 +60,10 @@ class Cell:
         preset, agent = parsed.settings, registry.agent_class(self.row["agent"])(**parsed.hyperparameters)
         if getattr(agent, "greedy_evaluation", True) is None:  # a score is of one way to play, not the better of two
             flags.append("--agent.greedy_evaluation=true")
-        most = self.row["budget"] - MARGIN * (preset.get("num_envs", 1) > 1)
-        return [*flags, f"--num_steps={min(preset['max_num_actor_steps'], most)}"]
+        num_envs = preset.get("num_envs") or preflight.default_num_envs(agent, 1 + (self.topology == "distributed"))
+        flags += [f"--num_envs={num_envs}"] if num_envs > 1 else []
+        most = self.row["budget"] - MARGIN * (num_envs > 1)
+        return [*flags, f"--num_steps={min(preset.get('max_num_actor_steps', 100_000), most)}"]
 
     def settings(self) -> tuple[dict, set[str]]:
         """The values that decide what a run learns, defaults included, and the names that the preset sets."""

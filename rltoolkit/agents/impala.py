@@ -65,6 +65,7 @@ class IMPALA(Checked):
     batch_size: int | None = param(None, "Unrolls in an update. None: one from each env of the run.", low=1)
     max_lag: int = param(32, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
 
+    default_num_envs = 32  # unless the run chooses `num_envs`
     exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
 
     def sized_for(self, num_slots: int) -> "IMPALA":

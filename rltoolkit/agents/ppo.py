@@ -86,6 +86,7 @@ class PPO(Checked):
     num_epochs: int = param(4, "Passes over each batch.", low=1)
     max_lag: int = param(2, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
 
+    default_num_envs = 16  # unless the run chooses `num_envs`
     exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
 
     def sized_for(self, num_slots: int) -> "PPO":

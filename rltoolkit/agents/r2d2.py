@@ -79,6 +79,7 @@ class R2D2(Checked):
     max_priority_weight: float = param(0.9, "η: a priority mixes the largest error with the mean.", low=0, high=1)
     actor_priorities: bool = param(False, "With `prioritized`, new sequences get their error, not the largest.")
 
+    default_num_envs = 16  # unless the run chooses `num_envs`
     exploration_settings = ("epsilon_end",)  # which a population tunes only when asked to
 
     def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:

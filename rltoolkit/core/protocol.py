@@ -36,6 +36,7 @@ class Agent(Protocol):
             sampler is `Prioritized(from_actor=True)` needs it.
         `sized_for(num_slots)` returns the agent to train when the run has this many env slots.
         `greedy_evaluation` is a field that `act` follows. If it is None, the policy is evaluated with both values.
+        `default_num_envs` is how many envs it learns well from, for a run that leaves `num_envs` unset. Default: 1.
         `exploration_settings` names the hyperparameters that a population tunes only when asked to.
     """
 

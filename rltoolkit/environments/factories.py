@@ -80,9 +80,10 @@ def make_batch(
 @contextlib.contextmanager
 def probe(
     factory: Factory, seeds: Sequence[int], first_index: int, pause: float, stored: EnvironmentSpec | None = None
-) -> Iterator[BatchedEnvironment]:
+) -> Iterator[tuple[BatchedEnvironment, bool]]:
     """Calls the factory twice to see that it shares nothing, and lends the first result as the run will see it.
 
+    With it comes whether the factory fixes the number of envs, by making a vector env without taking `num_envs`.
     `stored` is the spec of the run that is resumed, if one is.
     """
     with contextlib.ExitStack() as stack:
@@ -93,7 +94,8 @@ def probe(
             stack.callback(envs[-1].close)
         refuse_shared(factory, envs)
         env = to_batched(envs[0], seeds[0], find_mask=True)
-        yield fitting.fit(env, stored or fitting.choose_spec(env))
+        has_fixed_size = isinstance(envs[0], _BATCHED) and not declares(factory, "num_envs")
+        yield fitting.fit(env, stored or fitting.choose_spec(env)), has_fixed_size
 
 
 def describe(factory: Any) -> str:

@@ -17,7 +17,12 @@ class Settings(Checked):
 
     max_num_actor_steps: int = param(100_000, "Env steps in total, over all actors.", low=1)
     seed: int = param(0, "Every random stream of the run derives from it.", low=0)
-    num_envs: int | None = param(None, "Envs in each actor. None: one, or the size of a vector env.", low=1)
+    num_envs: int | None = param(
+        None,
+        "Envs in each actor. None: the agent's default_num_envs, or half of it if there are several actors, unless "
+        "the factory makes a vector env of a fixed size.",
+        low=1,
+    )
     replay: Literal["embedded", "reverb"] | None = param(
         None, "The replay back end. None: embedded in one process, Reverb when distributed."
     )

@@ -4,6 +4,8 @@ import dataclasses
 import math
 import pathlib
 import time
+from collections.abc import Mapping
+from typing import Any
 
 from rltoolkit.agents import Agent, registry
 from rltoolkit.core.model import Model
@@ -25,18 +27,22 @@ def make_plan(
     launcher: str,
     num_actors: int = 1,
     on_cluster: bool = False,
-    stored_spec: EnvironmentSpec | None = None,
+    resumed: Mapping[str, Any] | None = None,
 ) -> Plan:
-    """Touches no file. `stored_spec` is that of the run to resume, whose observation offsets must be kept."""
+    """Touches no file. `resumed` is the record of the run to resume, whose spec and number of envs are kept."""
     if not isinstance(config, ExperimentConfig):
         raise InputError(f"Expected an ExperimentConfig, but got {config!r:.80}.")
     if type(num_actors) is not int or num_actors < 1:
         raise InputError(f"num_actors must be a whole number of at least 1, but it is {num_actors!r}.")
     replay = launchers.choose_replay(config, launcher, on_cluster)
     loggers.check(config.loggers)
+    stored_spec = records.environment_spec(resumed) if resumed else None
+    default = (resumed["num_envs"] or 1) if resumed else default_num_envs(config.agent, num_actors)
     with Watchdog(config._limits(num_envs=3)) as watchdog:
         watchdog.starting("The first env")
-        spec, num_envs, seats, footprint = _probe(config, num_actors, stored_spec)
+        spec, num_envs, seats, footprint = _probe(config, num_actors, default, stored_spec)
+    if num_envs == default > 1:  # so that the record holds it, whatever the default is later
+        config = dataclasses.replace(config, num_envs=num_envs)
     rules, distributed = read(config, config.agent, seats), launcher != LOCAL
     if rules.objective.startswith("episode/") and not config.episode_observers:
         raise InputError(f"The objective {rules.objective} must come from an observer. Add one to episode_observers.")
@@ -69,6 +75,12 @@ def make_plan(
     return dataclasses.replace(plan, schema=plan.schema._replace(group=group))
 
 
+def default_num_envs(agent: Agent, num_actors: int) -> int:
+    """The envs in each actor of a new run that leaves `num_envs` unset. Two actors share the envs of one."""
+    wanted = getattr(agent, "default_num_envs", 1)
+    return wanted if num_actors == 1 else math.ceil(wanted / 2)
+
+
 def _workdir(config: ExperimentConfig) -> pathlib.Path:
     name = registry.name_of(config.agent).rpartition(":")[2]
     fresh = f"runs/{name}_{time.strftime('%Y%m%d_%H%M%S')}_{time.time_ns() % 10**6:06d}"
@@ -76,19 +88,20 @@ def _workdir(config: ExperimentConfig) -> pathlib.Path:
 
 
 def _probe(
-    config: ExperimentConfig, num_actors: int, stored_spec: EnvironmentSpec | None
+    config: ExperimentConfig, num_actors: int, default_size: int, stored_spec: EnvironmentSpec | None
 ) -> tuple[EnvironmentSpec, int, int, resources.Footprint]:
     """The envs' spec, their number in each actor, the seats of each, and what each costs."""
     factory, before = config.environment_factory, resources.current_footprint()
-    unused_index = (num_actors + 1) * (config.num_envs or 1)
+    unused_index = (num_actors + 1) * (config.num_envs or default_size)
     probe_seeds = seeds(config.seed, "probe", 0, 2)
-    with factories.probe(factory, probe_seeds, unused_index, config.env_start_interval, stored_spec) as env:
+    with factories.probe(factory, probe_seeds, unused_index, config.env_start_interval, stored_spec) as probed:
+        env, has_fixed_size = probed
         spec, size, seats = env.spec, env.num_envs // env.seats, env.seats
         costs = zip(before, resources.current_footprint(), strict=True)
         footprint = resources.Footprint(*[max(0, math.ceil((new - old) / (2 * size))) for old, new in costs])
     time.sleep(config.env_start_interval)
-    if factories.declares(factory, "num_envs") or size == 1:
-        return spec, config.num_envs or size, seats, footprint
+    if not has_fixed_size:
+        return spec, config.num_envs or (default_size if size == 1 else size), seats, footprint
     if config.num_envs not in (None, size):
         raise InputError(
             f"num_envs is {config.num_envs}, but the factory makes a vector env of {size}. "

@@ -126,9 +126,9 @@ def _guarded() -> Iterator[contextlib.ExitStack]:
 def _plan(
     config: ExperimentConfig, overwrite: bool, launcher: str, num_actors: int = 1, on_cluster: bool = False
 ) -> tuple[ExperimentConfig, Plan]:
-    config, stored_spec = session.as_recorded(config, overwrite)
+    config, resumed = session.as_recorded(config, overwrite)
     with janitor.adopting():  # the checks make envs
-        return config, preflight.make_plan(config, launcher, num_actors, on_cluster, stored_spec=stored_spec)
+        return config, preflight.make_plan(config, launcher, num_actors, on_cluster, resumed)
 
 
 def _supervise(

@@ -17,13 +17,12 @@ from rltoolkit.run_folder import agent_values, checkpoints, files, folders, inve
 from rltoolkit.run_folder.counters import Counters
 from rltoolkit.run_folder.folders import Result
 from rltoolkit.run_folder.writer import Writer, marked
-from rltoolkit.specs import EnvironmentSpec
 from rltoolkit.system import signals
 from rltoolkit.system.native_output import native_stderr_to
 
 
-def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentConfig, EnvironmentSpec | None]:
-    """The config to plan with, and the spec of the run that it resumes, if any. Writes nothing.
+def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentConfig, dict[str, Any] | None]:
+    """The config to plan with, and the record of the run that it resumes, if any. Writes nothing.
 
     A run keeps its own values of the settings whose defaults have changed since it began.
     """
@@ -35,7 +34,7 @@ def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentCo
     config = records.as_recorded(config, record)
     if config.tune is None and config.population > 1 and record["tune"]:
         config = dataclasses.replace(config, tune=record["tune"])
-    return config, records.environment_spec(record)
+    return config, record
 
 
 @contextlib.contextmanager

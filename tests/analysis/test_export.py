@@ -177,7 +177,7 @@ def test_a_trained_normaliser_is_in_the_file(tmp_path):
         return gymnasium.wrappers.TransformObservation(gymnasium.make("Pendulum-v1"), lambda x: x + 1000, space)
 
     agent = ppo.PPO(**SMALL, normalize_observations=True, unroll_length=64, num_epochs=1, num_minibatches=1)
-    experiments.run_experiment(toy.config(tmp_path, make, 256, agent, eval_episodes=0), quiet=True)
+    experiments.run_experiment(toy.config(tmp_path, make, 256, agent, num_envs=1, eval_episodes=0), quiet=True)
     cli.main(["export", str(tmp_path), f"--output={tmp_path}/policy.onnx"])
     policy, env = load_policy(tmp_path), make(0)
     observations = np.array([env.reset(seed=seed)[0] for seed in range(20)])

@@ -18,7 +18,7 @@ class DmWrapper(DmCounter):
 
 
 def probed(factory):
-    with probe(factory, [1, 2], 0, 0) as env:
+    with probe(factory, [1, 2], 0, 0) as (env, _):
         return env
 
 

@@ -29,7 +29,7 @@ def test_a_seat_that_never_moved_gets_its_reward_before_the_next_game():
 def test_a_zero_sum_game_with_a_fold_scores_zero(tmp_path):
     agent = PPO(hidden_sizes=(4,), unroll_length=6, num_minibatches=1, num_epochs=1)
     summary = experiments.run_experiment(
-        toy.config(tmp_path, lambda seed: games.Fold(), 200, agent), quiet=True
+        toy.config(tmp_path, lambda seed: games.Fold(), 200, agent, num_envs=1), quiet=True
     ).summary
     assert (summary["eval_return_mean"], summary["skipped_updates"]) == (0, 0)
     lines = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())

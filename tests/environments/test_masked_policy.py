@@ -72,7 +72,7 @@ class Picky(toy.Env):
     ],
 )
 def test_a_mask_in_several_parts_holds(tmp_path, agent, factory):
-    assert experiments.run_experiment(toy.config(tmp_path, factory, 30, agent)).actor_steps == 30
+    assert experiments.run_experiment(toy.config(tmp_path, factory, 30, agent, num_envs=1)).actor_steps == 30
 
 
 def test_a_mask_of_the_wrong_size_is_refused(tmp_path):

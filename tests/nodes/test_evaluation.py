@@ -57,7 +57,7 @@ SMALL_PPO = ppo.PPO(hidden_sizes=(4,), num_epochs=1, num_minibatches=1)
 @pytest.fixture(scope="module")
 def corridor_run(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("corridor")
-    experiments.run_experiment(toy.config(workdir, corridor, 1000, SMALL_PPO, eval_episodes=10))
+    experiments.run_experiment(toy.config(workdir, corridor, 1000, SMALL_PPO, num_envs=1, eval_episodes=10))
     return workdir
 
 
