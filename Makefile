@@ -5,7 +5,7 @@ MARKS ?= newest and not launchpad
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 
-.PHONY: setup run test test-newest lint requirements clean
+.PHONY: setup run test test-quick test-newest lint docs requirements clean
 
 setup: .venv/.runtime
 
@@ -19,6 +19,9 @@ test: .venv/.development
 # differ between versions of Python, JAX and NumPy. For all of them: make test-newest MARKS="not launchpad"
 test-newest: .venv-newest/.development
 	.venv-newest/bin/python -m pytest -n 2 -m "$(MARKS)"
+
+docs: .venv/.development
+	.venv/bin/python docs/generate.py
 
 lint: .venv/.development
 	.venv/bin/ruff check .

@@ -6,11 +6,14 @@ The samples of the released manual, which `released_manual/` holds, still run to
 import ast
 import dataclasses
 import importlib
+import inspect
 import pathlib
 import re
+import textwrap
 
 import pytest
 
+from docs import generate
 from rltoolkit.agents import registry
 from rltoolkit.cli import dispatch, flag_parser
 from rltoolkit.cli.commands import train
@@ -25,13 +28,6 @@ def programs_of(pages):
     return {
         name: "\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)) for name, text in sorted(pages.items())
     }
-
-
-def public_modules():
-    for path in sorted((ROOT / "rltoolkit").rglob("*.py")):
-        parts = [part for part in path.relative_to(ROOT).with_suffix("").parts if part != "__init__"]
-        if "\n__all__ = " in path.read_text():
-            yield importlib.import_module(".".join(parts))
 
 
 def declared_flags():
@@ -82,7 +78,7 @@ def names_used(code):
 
 
 def test_samples_and_examples_use_only_public_names():
-    modules = list(public_modules())
+    modules = generate.public_modules()
     public = {each.__name__ for each in modules} | {f"{m.__name__}.{name}" for m in modules for name in m.__all__}
     programs = [*programs_of(PAGES).values(), *[path.read_text() for path in ROOT.glob("examples/**/*.py")]]
     used = set().union(*map(names_used, programs))
@@ -114,7 +110,19 @@ def test_links_between_pages_lead_somewhere():
             assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings], link
 
 
-def test_the_listed_api_is_the_public_one():
-    rows = re.findall(r"^\| `(rltoolkit[\w.]*)` \| (.*) \|$", PAGES["docs/api.md"], re.MULTILINE)
-    listed = {module: re.findall(r"`(\w+)`", names) for module, names in rows}
-    assert listed == {module.__name__: module.__all__ for module in public_modules() if module.__all__}
+@pytest.mark.parametrize("name", [name for name, text in PAGES.items() if "<!-- end -->" in text])
+def test_what_is_generated_from_the_code_is_up_to_date(name):
+    assert generate.filled(PAGES[name]) == PAGES[name], "Run `make docs`."
+
+
+def test_every_agent_has_a_table_of_its_hyperparameters():
+    shown = re.findall(r"<!-- hyperparameters: (\w+) -->", "".join(PAGES.values()))
+    assert set(map(registry.agent_class, shown)) == set(map(registry.agent_class, registry.AGENTS))
+
+
+def test_every_public_class_and_function_has_a_docstring():
+    values = [getattr(module, name) for module in generate.public_modules() for name in module.__all__]
+    ours = [each for each in values if getattr(each, "__module__", "").startswith("rltoolkit")]
+    sources = [ast.parse(textwrap.dedent(inspect.getsource(each))).body[0] for each in ours]
+    assert len(sources) > 50
+    assert [source.name for source in sources if not ast.get_docstring(source)] == []
