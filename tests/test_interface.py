@@ -11,10 +11,9 @@ from rltoolkit.agents import dqn, ppo, registry
 from rltoolkit.core.model import Model
 from rltoolkit.core.xla import jax_utils
 from rltoolkit.environments import NamedEnvironment, to_batched
-from rltoolkit.experiments import ExperimentConfig
 from rltoolkit.networks.torsos import ImageNetwork
-from rltoolkit.population import rules
-from rltoolkit.run_folder import format_1, records
+from rltoolkit.run_folder import earlier_defaults, records
+from rltoolkit.settings import Settings, UserCode
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 
 PINS = pathlib.Path(__file__).with_name("public_interface.txt")
@@ -31,7 +30,7 @@ def stored_arrays():
         preset = registry.preset(name, [])
         spec = to_batched(NamedEnvironment(preset["env_name"])(0)).spec
         cls = registry.agent_class(name)
-        cases[name] = cls(**format_1.defaults(cls) | preset["agent"]), spec
+        cases[name] = cls(**earlier_defaults.now_unset(cls) | preset["agent"]), spec
         if name in ("rainbow", "d4pg"):
             cases[f"{name} whose support grows"] = cls(**preset["agent"] | {"v_min": None, "v_max": None}), spec
     frames = EnvironmentSpec(ArraySpec((84, 84), np.uint8, 0, 255), cases["dqn"][1].actions, frame_stack=4)
@@ -39,8 +38,8 @@ def stored_arrays():
     cases["dqn that holds actions"] = dqn.DQN(max_random_repeat=2), cases["dqn"][1]
     cases["recurrent ppo on frames"] = ppo.PPO(recurrent=True, normalize_pixels=True), frames
     for name, (agent, spec) in cases.items():
-        config, model = ExperimentConfig(agent=agent, environment_factory=print), Model(agent, spec, None)
-        record = records.describe(config, model, rules.read(config, agent, 1))
+        model = Model(agent, spec, None)
+        record = records.describe(Settings(), UserCode(agent, print), model, tuned={})
         record["policy"] = {path: leaf.shape for path, leaf in jax_utils.named_arrays(model.policy_shapes).items()}
         yield from (f"the saved {part} of {name}: {crc(record[part])}" for part in ("spec", "state", "rows", "policy"))
 

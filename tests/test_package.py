@@ -11,7 +11,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 SOURCES = sorted((ROOT / "rltoolkit").rglob("*.py"))
-LAYERS = ["cli", "analysis", "experiments", "nodes", "population", "run_folder", "launch", "agents", "core"]
+LAYERS = ["cli", "analysis", "experiments", "nodes", "population", "run_folder", "settings", "launch", "agents", "core"]
 LAYERS += [
     "environment_loop",
     "adders",
@@ -32,12 +32,8 @@ TANGLED = {
     "nodes/graph",
     "nodes/inference",
     "nodes/learner",
-    "nodes/plan",
-    "population/rules",
     "population/seating",
     "population/selection",
-    "run_folder/launches",
-    "run_folder/records",
 }
 
 ROOMS = {

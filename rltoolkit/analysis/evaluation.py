@@ -8,7 +8,7 @@ from rltoolkit.environments import BatchedEnvironment, factories, fitting
 from rltoolkit.errors import InputError
 from rltoolkit.experiments import Policy
 from rltoolkit.nodes.evaluation import Evaluation
-from rltoolkit.nodes.plan import seeds
+from rltoolkit.seeding import seeds
 from rltoolkit.specs import EnvironmentSpec, Tree
 
 

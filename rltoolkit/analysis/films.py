@@ -17,7 +17,7 @@ from rltoolkit.analysis.evaluation import play
 from rltoolkit.environments import BatchedEnvironment, NamedEnvironment, factories
 from rltoolkit.errors import InputError, RunError
 from rltoolkit.experiments import Policy
-from rltoolkit.nodes.plan import seeds
+from rltoolkit.seeding import seeds
 from rltoolkit.specs import IDLE, ArraySpec, Step, Tree
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor

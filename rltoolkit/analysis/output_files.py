@@ -12,6 +12,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from rltoolkit.errors import InputError
 from rltoolkit.run_folder import files
+from rltoolkit.system import disk
 
 PICTURES = (".png", ".svg", ".pdf")
 
@@ -64,8 +65,8 @@ def renew(path: pathlib.Path, text: str, subjects: Collection[str]) -> pathlib.P
     data = text.encode()
     with _draft(path) as output:
         target = next(each for each in _numbered(path) if not os.path.lexists(each) or _is_ours(each, subjects))
-        with files.explained(target):
-            files.write_durably(output.partial, data)
+        with files.writing(target):
+            disk.write(output.partial, data)
             os.replace(output.partial, target)
         files.write_json(_receipt(target), {"sha256": hashlib.sha256(data).hexdigest(), "subjects": list(subjects)})
     return target
@@ -93,7 +94,7 @@ def _numbered(path: pathlib.Path) -> Iterator[pathlib.Path]:
 @contextlib.contextmanager
 def _draft(path: pathlib.Path) -> Iterator[Output]:
     try:
-        files.make_folder(path.parent)
+        disk.make_folder(path.parent)
         scratch = tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent)
     except OSError as error:
         raise InputError(f"Cannot write {path}: {error.strerror}.") from None

@@ -10,10 +10,10 @@ from rltoolkit import toml
 from rltoolkit.agents import registry
 from rltoolkit.cli.flag_parser import Known
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.experiments.config import Settings
 from rltoolkit.fields import check_value, is_optional, read_float
 from rltoolkit.run_folder import folders
 from rltoolkit.run_folder.files import FORMAT_VERSION
+from rltoolkit.settings import Settings
 
 _ALIASES = {"max_num_actor_steps": "num_steps"}  # its name in ExperimentConfig and config.json
 _FLAGS_ONLY = ("config", "overwrite")  # a file that overwrote would erase its run instead of resuming it

@@ -15,9 +15,9 @@ from rltoolkit.cli.config_file import Recorded
 from rltoolkit.cli.flag_parser import Known
 from rltoolkit.environments import names
 from rltoolkit.errors import InputError
-from rltoolkit.experiments.config import Settings
 from rltoolkit.fields import Checked, check_value, param
 from rltoolkit.run_folder import folders
+from rltoolkit.settings import Settings
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -14,7 +14,7 @@ from typing import Any
 
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.run_folder import files
+from rltoolkit.system import disk
 
 
 def locate(reference: str, flag: str) -> Any:
@@ -41,7 +41,7 @@ def environment(name: str) -> NamedEnvironment:
     _make_findable(module)
     if place := _place_of(module):
         with contextlib.suppress(OSError):  # the user then has to name it again
-            files.make_folder(_consent(place).parent)
+            disk.make_folder(_consent(place).parent)
             _consent(place).touch()
     return NamedEnvironment(name)
 

@@ -6,12 +6,12 @@ import pathlib
 from collections.abc import Callable
 
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.experiments.config import Settings
 from rltoolkit.launch.graph import Graph
 from rltoolkit.launch.local import workers
 from rltoolkit.launch.ray import connection
 from rltoolkit.launch.supervisor import Workers
 from rltoolkit.nodes.plan import LOCAL, Plan
+from rltoolkit.settings import Settings
 from rltoolkit.system import processes
 
 # Imported once, before the nodes are forked. None of them may start a thread or touch a device.

@@ -15,10 +15,11 @@ from rltoolkit.experiments import launchers, resources
 from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.watchdog import Watchdog
 from rltoolkit.monitoring import loggers
-from rltoolkit.nodes.plan import LOCAL, Plan, seeds
+from rltoolkit.nodes.plan import LOCAL, Plan, limits
 from rltoolkit.population.rules import read
 from rltoolkit.replay import Episodes, Prioritized, Queue, Unrolls
 from rltoolkit.run_folder import records
+from rltoolkit.seeding import seeds
 from rltoolkit.specs import EnvironmentSpec
 
 
@@ -38,7 +39,7 @@ def make_plan(
     loggers.check(config.loggers)
     stored_spec = records.environment_spec(resumed) if resumed else None
     default = (resumed["num_envs"] or 1) if resumed else default_num_envs(config.agent, num_actors)
-    with Watchdog(config._limits(num_envs=3)) as watchdog:
+    with Watchdog(limits(config, num_envs=3)) as watchdog:
         watchdog.starting("The first env")
         spec, num_envs, seats, footprint = _probe(config, num_actors, default, stored_spec)
     if num_envs == default > 1:  # so that the record holds it, whatever the default is later
@@ -60,7 +61,7 @@ def make_plan(
         spec=spec,
         table=model.table,
         schema=model.row_format.schema,
-        record=records.describe(config, model, rules),
+        record=records.describe(config._settings(), config._code(), model, {n: rules.values[n] for n in rules.ranges}),
         replay_shards=config.replay_shards if distributed else 1,
         num_learners=config.num_learners if distributed else 1,
         inference_node=config.inference_node and distributed,

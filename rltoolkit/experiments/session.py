@@ -13,11 +13,11 @@ from rltoolkit.monitoring import loggers
 from rltoolkit.monitoring.display import Display
 from rltoolkit.nodes.coordinator.ledger import Ledger
 from rltoolkit.nodes.plan import LOCAL, Plan
-from rltoolkit.run_folder import agent_values, checkpoints, files, folders, inventory, launches, records
+from rltoolkit.run_folder import agent_values, checkpoints, files, folders, inventory, launches, lock, records
 from rltoolkit.run_folder.counters import Counters
 from rltoolkit.run_folder.folders import Result
 from rltoolkit.run_folder.writer import Writer, marked
-from rltoolkit.system import signals
+from rltoolkit.system import disk, signals
 from rltoolkit.system.native_output import native_stderr_to
 
 
@@ -41,9 +41,9 @@ def as_recorded(config: ExperimentConfig, overwrite: bool) -> tuple[ExperimentCo
 def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Iterator[Plan]:
     """Locks the run folder, and refuses a launch that would lose something there. The plan gains the run's history."""
     workdir = plan.workdir
-    with folders.lock(workdir):
+    with lock.locked(workdir):
         checkpoints.check_folder(workdir)
-        folders.inventory(workdir).check([*_outputs(plan), *_node_logs(plan)])
+        folders.read_inventory(workdir).check([*_outputs(plan), *_node_logs(plan)])
         old = folders.record_to_resume(workdir, overwrite)
         yield _resumed(config, plan, old) if old else _started_afresh(plan, overwrite)
 
@@ -121,9 +121,9 @@ def hold(
         marked(plan.workdir, plan.record),
         contextlib.closing(Display(plan.title, quiet)) as display,
     ):
-        with files.explained(plan.workdir / folders.LOGS):
-            files.make_folder(plan.workdir / folders.LOGS)
-        folders.inventory(plan.workdir).add(inventory.EVERY_RUN, *_node_logs(plan))
+        with files.writing(plan.workdir / folders.LOGS):
+            disk.make_folder(plan.workdir / folders.LOGS)
+        folders.read_inventory(plan.workdir).add(inventory.EVERY_RUN, *_node_logs(plan))
         yield plan, interruption, display
 
 

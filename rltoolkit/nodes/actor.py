@@ -16,12 +16,13 @@ from rltoolkit.launch.graph import Status, Waiting
 from rltoolkit.nodes import follower
 from rltoolkit.nodes.inference import Remote
 from rltoolkit.nodes.messages import ActorReport, EpisodeReport, Turn
-from rltoolkit.nodes.plan import LOCAL, Plan, seeds
+from rltoolkit.nodes.plan import LOCAL, Plan
 from rltoolkit.nodes.player import Player
 from rltoolkit.nodes.replay import connect
 from rltoolkit.population.rules import RATING
 from rltoolkit.population.seating import Seating
 from rltoolkit.replay import Prioritized
+from rltoolkit.seeding import seeds
 
 SLICE_SECONDS = 0.2  # a turn is taken in slices, so that a slow env delays neither a stop nor a heartbeat
 

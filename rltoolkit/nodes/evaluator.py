@@ -14,7 +14,8 @@ from rltoolkit.nodes.actor import SLICE_SECONDS, make_environment
 from rltoolkit.nodes.evaluation import Evaluation, better_mode, in_mode, modes
 from rltoolkit.nodes.follower import Follower
 from rltoolkit.nodes.messages import EvaluatorReport, Turn
-from rltoolkit.nodes.plan import Plan, seeds
+from rltoolkit.nodes.plan import Plan
+from rltoolkit.seeding import seeds
 
 
 class EvaluatorNode:

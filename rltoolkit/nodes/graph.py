@@ -15,7 +15,7 @@ from rltoolkit.nodes.coordinator.node import Coordinator
 from rltoolkit.nodes.evaluator import EvaluatorNode
 from rltoolkit.nodes.inference import InferenceNode
 from rltoolkit.nodes.learner import LearnerNode
-from rltoolkit.nodes.plan import Plan
+from rltoolkit.nodes.plan import Plan, limits
 from rltoolkit.nodes.replay import ReplayNode
 from rltoolkit.system.machine import shared_gpu, usable_cores
 
@@ -42,7 +42,7 @@ def make_graph(config: ExperimentConfig, plan: Plan) -> Graph:
         nodes.append(node(f"actor_{i}", ActorNode, config, plan, i, coordinator, policies, shards[i % len(shards)]))
     if config.eval_episodes:
         nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learners[0]))
-    return Graph("rltoolkit", tuple(nodes), config._limits(plan.total_envs + plan.num_envs))
+    return Graph("rltoolkit", tuple(nodes), limits(config, plan.total_envs + plan.num_envs))
 
 
 def _handles(group: str, count: int) -> list[Handle]:

@@ -13,7 +13,8 @@ from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Waiting
 from rltoolkit.nodes.follower import Follower, for_all_players
 from rltoolkit.nodes.messages import Turn
-from rltoolkit.nodes.plan import Plan, seeds
+from rltoolkit.nodes.plan import Plan
+from rltoolkit.seeding import seeds
 from rltoolkit.specs import IDLE, Step
 
 

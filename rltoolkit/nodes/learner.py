@@ -16,10 +16,11 @@ from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Status, Waiting
 from rltoolkit.nodes import learner_group
 from rltoolkit.nodes.messages import LearnerCounts, LearnerReport, LearnerSnapshot, Turn
-from rltoolkit.nodes.plan import Plan, seeds
+from rltoolkit.nodes.plan import Plan
 from rltoolkit.nodes.replay import reader
 from rltoolkit.population.selection import Copy
 from rltoolkit.run_folder import network_probe
+from rltoolkit.seeding import seeds
 from rltoolkit.specs import Tree
 
 

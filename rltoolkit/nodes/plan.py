@@ -3,25 +3,26 @@
 import dataclasses
 import math
 import pathlib
-import zlib
 from typing import Any
 
-import numpy as np
-
-from rltoolkit.experiments.config import Settings
+from rltoolkit.launch.graph import Limits
 from rltoolkit.population.rules import Rules
 from rltoolkit.replay import Queue, Table
 from rltoolkit.replay.pacing import Pacing
 from rltoolkit.replay.rows import Schema
+from rltoolkit.settings import Settings
 from rltoolkit.specs import EnvironmentSpec
 
 LOCAL = "local"  # the launcher of a single-process run
 
 
-def seeds(run_seed: int, purpose: str, incarnation: int, count: int) -> list[int]:
-    """Independent 31-bit seeds, as simulators need them. Hashing keeps neighbouring run seeds apart."""
-    sequence = np.random.SeedSequence(run_seed, spawn_key=(zlib.crc32(purpose.encode()), incarnation))
-    return (sequence.generate_state(count) % (2**31 - 2**16)).tolist()  # vector envs add each slot's index
+def limits(settings: Settings, num_envs: int) -> Limits:
+    """How patient supervision is, in a run that makes this many envs."""
+    startup_timeout = settings.startup_timeout + settings.env_start_interval * num_envs
+    # A fault may take a timeout, or a checkpoint period, to show. Restarts must not expire faster than that.
+    slowest_fault = max(settings.stall_timeout, startup_timeout, settings.checkpoint_every)
+    restart_window = max(3600, 2 * (settings.max_restarts + 1) * slowest_fault)
+    return Limits(settings.stall_timeout, startup_timeout, settings.max_restarts, restart_window)
 
 
 @dataclasses.dataclass(frozen=True)

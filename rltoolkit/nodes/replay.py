@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from rltoolkit.launch.graph import Status, Waiting
-from rltoolkit.nodes.plan import Plan, seeds
+from rltoolkit.nodes.plan import Plan
 from rltoolkit.replay import EmbeddedReplay, Prioritized, Table
 from rltoolkit.replay.rows import Chunk, Sample
 from rltoolkit.replay.shards import Shards
+from rltoolkit.seeding import seeds
 from rltoolkit.system import background, scratch
 
 

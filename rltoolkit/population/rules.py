@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.experiments.config import Settings
 from rltoolkit.fields import described_fields
 from rltoolkit.population.ranges import Range
+from rltoolkit.settings import Settings
 
 RETURN, RATING = "episode_return", "rating"
 REWARD = "reward."  # before the name of a reward weight

@@ -9,13 +9,13 @@ from typing import NamedTuple
 import numpy as np
 
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.nodes.coordinator import health
 from rltoolkit.nodes.messages import ActorReport, EpisodeReport
-from rltoolkit.nodes.plan import Plan, seeds
+from rltoolkit.nodes.plan import Plan
 from rltoolkit.population import ranges
 from rltoolkit.population.rules import RATING, RETURN
 from rltoolkit.population.standings import Standing, from_episodes, from_matches
 from rltoolkit.run_folder.counters import Counters, PlayerCounters
+from rltoolkit.seeding import seeds
 
 _RECENT = 100  # a member is scored on at most this many of its latest episodes
 _ENOUGH = 5  # fewer episodes than this are carried into the next period
@@ -45,7 +45,7 @@ class Decision:
 
 
 def _has_diverged(member: PlayerCounters) -> bool:
-    return member.skipped_in_a_row >= _DIVERGED or health.skips_too_many(member)
+    return member.skipped_in_a_row >= _DIVERGED or member.skips_too_many
 
 
 class Selection:

@@ -19,24 +19,15 @@ from typing import Any
 import numpy as np
 
 from rltoolkit.errors import InputError
-from rltoolkit.replay.rows import Chunk, Schema
-from rltoolkit.run_folder import format_1, tensors
-from rltoolkit.run_folder.files import (
-    FORMAT_VERSION,
-    explained,
-    reading,
-    refuse_broken_link,
-    rename_durably,
-    write_durably,
-    write_json,
-)
+from rltoolkit.run_folder import files, format_1, tensors
 from rltoolkit.run_folder.inventory import Inventory
+from rltoolkit.system import disk
 
 Arrays = Mapping[str, np.ndarray]
 
 FOLDER = "checkpoints"
-LATEST, BEST = "checkpoint", "best"  # a best one holds only a policy
-# How the names of the parts begin that a reader needs.
+LATEST, BEST = "checkpoint", "best"  # the two kinds. A best checkpoint holds only a policy
+# A *part* is one file of a checkpoint. A reader says which parts it needs, by how their names begin.
 EVERYTHING, WITHOUT_REPLAY, POLICIES = ("",), ("learner", "policy"), ("policy",)
 _MANIFEST = "manifest.json"
 _SAVED_BY = ".run_folder"  # names the run folder that last saved here, since links can give two the same checkpoints
@@ -44,13 +35,15 @@ _SAVED_BY = ".run_folder"  # names the run folder that last saved here, since li
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
+    """A saved checkpoint. Its arrays are read on demand."""
+
     path: pathlib.Path
     counters: dict[str, Any]
     checksums: dict[str, str]  # of each part
 
     def read(self, part: str) -> dict[str, np.ndarray]:
         path = self.path / f"{part}.safetensors"
-        with reading(path):
+        with files.reading(path):
             data = path.read_bytes()
         if _checksum(data) != self.checksums[part]:
             raise ValueError(f"{path.name} does not match its checksum")
@@ -72,13 +65,13 @@ class Series:
     def folders(self) -> list[pathlib.Path]:
         """Newest first. Damaged ones are included."""
         manifests = {path: _manifest_or_none(path) for path in _numbered(self.workdir, self.kind)}
-        copies = format_1.copies({_serial(path): each for path, each in manifests.items() if each})
+        copies = format_1.copies({_number(path): each for path, each in manifests.items() if each})
 
         def is_own(path: pathlib.Path, manifest: dict[str, Any] | None) -> bool:
             if manifest is None:
                 return (path / "policy.safetensors").exists() or (path.is_symlink() and not path.exists())
             if "run_id" not in manifest:
-                return self.run_id == format_1.RUN_ID and _serial(path) not in copies
+                return self.run_id == format_1.RUN_ID and _number(path) not in copies
             return (manifest["run_id"], manifest["name"]) == (self.run_id, path.name)
 
         return [path for path, manifest in manifests.items() if is_own(path, manifest)]
@@ -87,7 +80,7 @@ class Series:
         """The newest one whose needed parts are whole, or None if there are none at all."""
         candidates = self.folders()
         for path in candidates:
-            refuse_broken_link(path)
+            files.refuse_broken_link(path)
             try:
                 return _verified(path, needed)
             except ValueError as error:
@@ -113,46 +106,47 @@ class Series:
     def save(
         self, counters: Mapping[str, Any], parts: Iterable[tuple[str, Arrays]], inventory: Inventory
     ) -> pathlib.Path:
+        """Writes the parts into a hidden folder, and gives that its name only when all are there."""
         root = self.workdir / FOLDER
         partial = root / f".{self.kind}.partial"
-        with explained(root):
+        with files.writing(root):
             if partial.is_symlink():  # format 1 left one here when it rotated out a linked checkpoint
                 partial.unlink()
             shutil.rmtree(partial, ignore_errors=True)
             try:
-                root.mkdir(mode=0o755, exist_ok=True)
-                write_json(root / _SAVED_BY, str(self.workdir.resolve()))
-                partial.mkdir(mode=0o755)
+                disk.make_folder(root)
+                files.write_json(root / _SAVED_BY, str(self.workdir.resolve()))
+                partial.mkdir(mode=0o755)  # fails if what was there could not be removed
                 checksums = {}
                 for name, arrays in parts:
                     data = tensors.encode(arrays)
-                    write_durably(partial / f"{name}.safetensors", data)
+                    disk.write(partial / f"{name}.safetensors", data)
                     checksums[name] = _checksum(data)
                 saved = Checkpoint(self._next_folder(), dict(counters), checksums)
-                identity = {"format_version": FORMAT_VERSION, "run_id": self.run_id, "name": saved.path.name}
+                identity = {"format_version": files.FORMAT_VERSION, "run_id": self.run_id, "name": saved.path.name}
                 _write_manifest(partial, {**identity, "counters": counters, "parts": checksums})
                 inventory.add(self.run_id, *saved.files())
-                rename_durably(partial, saved.path)
+                disk.rename(partial, saved.path)
                 return saved.path
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def _next_folder(self) -> pathlib.Path:
-        last = max(map(_serial, self.folders()), default=0)
-        paths = (self.workdir / FOLDER / f"{self.kind}_{serial:06d}" for serial in itertools.count(last + 1))
+        last = max(map(_number, self.folders()), default=0)
+        paths = (self.workdir / FOLDER / f"{self.kind}_{number:06d}" for number in itertools.count(last + 1))
         return next(path for path in paths if not os.path.lexists(path))
 
 
 def check_folder(workdir: pathlib.Path) -> None:
     """Refuses a `checkpoints` that is no folder, or that is a link to another run folder's."""
     root = workdir / FOLDER
-    refuse_broken_link(root)
+    files.refuse_broken_link(root)
     if root.exists() and not root.is_dir():
         raise InputError(f"{root} is a file, where the run needs a folder. Choose another workdir, or move that file.")
     if not root.is_symlink():
         return
     others = [root.resolve().parent]
-    with contextlib.suppress(FileNotFoundError, ValueError, TypeError), reading(root / _SAVED_BY):
+    with contextlib.suppress(FileNotFoundError, ValueError, TypeError), files.reading(root / _SAVED_BY):
         others.append(pathlib.Path(json.loads((root / _SAVED_BY).read_text())))
     for other in others:
         is_another_run = other.resolve() != workdir.resolve() and os.path.exists(other / "config.json")
@@ -178,50 +172,29 @@ def any_in(workdir: pathlib.Path) -> bool:
 
 
 def part_of(player: int, name: str) -> str:
+    """The name of one player's part. Player 0 has the plain name."""
     return f"{name}.{player}" if player else name
 
 
-def replay_part(member: int, index: int) -> str:
-    return part_of(member, f"replay_{index:05d}")
-
-
-def chunk_to_arrays(chunk: Chunk) -> Arrays:
-    """One array for each field, so that the file does not depend on how rows are packed."""
-    assert chunk.priorities is not None
-    fields = {name: records[name] for records in (chunk.rows, chunk.heads) for name in records.dtype.names or ()}
-    return {**fields, "windows": chunk.windows.astype(np.int32), "priorities": chunk.priorities}
-
-
-def arrays_to_chunk(arrays: Arrays, schema: Schema) -> Chunk:
-    rows, heads = (
-        np.zeros(len(arrays["step_type"]), schema.row),
-        np.zeros(len(arrays["windows"]), schema.head),
-    )
-    for records in (rows, heads):
-        for name in records.dtype.names or ():
-            records[name] = arrays[name]
-    return Chunk(rows, arrays["windows"], heads, arrays["priorities"])
-
-
 def _numbered(workdir: pathlib.Path, kind: str) -> list[pathlib.Path]:
-    """What is named as a run would name it, highest number first."""
-    with contextlib.suppress(FileNotFoundError), reading(workdir / FOLDER):
+    """The paths that are named like checkpoints of this kind, highest number first."""
+    with contextlib.suppress(FileNotFoundError), files.reading(workdir / FOLDER):
         found = [path for path in (workdir / FOLDER).iterdir() if re.fullmatch(rf"{kind}_\d{{6,}}", path.name)]
-        return sorted(found, key=_serial, reverse=True)
+        return sorted(found, key=_number, reverse=True)
     return []
 
 
-def _serial(path: pathlib.Path) -> int:
+def _number(path: pathlib.Path) -> int:
     return int(path.name.rpartition("_")[2])
 
 
 def _verified(path: pathlib.Path, needed: tuple[str, ...]) -> Checkpoint:
-    """Raises ValueError for damage. An error of the disk, which may pass, is a RunError."""
+    """Raises ValueError for damage. A failing disk, which may recover, raises RunError."""
     manifest = _read_manifest(path)
     for part, checksum in manifest["parts"].items():
         file = path / f"{part}.safetensors"
         try:
-            with reading(file):
+            with files.reading(file):
                 if part.startswith(needed) and _checksum_of_file(file, file.stat().st_ctime_ns) != checksum:
                     raise ValueError(f"{file.name} does not match its checksum")
         except FileNotFoundError:
@@ -231,7 +204,7 @@ def _verified(path: pathlib.Path, needed: tuple[str, ...]) -> Checkpoint:
 
 def _read_manifest(path: pathlib.Path) -> dict[str, Any]:
     try:
-        with reading(path / _MANIFEST):
+        with files.reading(path / _MANIFEST):
             manifest = json.loads((path / _MANIFEST).read_text("utf-8-sig"))
     except FileNotFoundError:
         raise ValueError(f"{_MANIFEST} is missing") from None
@@ -248,7 +221,7 @@ def _manifest_or_none(path: pathlib.Path) -> dict[str, Any] | None:
 
 
 def _write_manifest(path: pathlib.Path, manifest: Mapping[str, Any]) -> None:
-    write_json(path / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
+    files.write_json(path / _MANIFEST, {**manifest, "checksum": _manifest_checksum(manifest)})
 
 
 @functools.lru_cache(maxsize=65_536)

@@ -1,4 +1,4 @@
-"""Writes files that survive a crash and that other users cannot change, and reads versioned JSON."""
+"""Reads and writes a run's JSON files, and turns the disk's errors into messages that say what to do."""
 
 import contextlib
 import errno
@@ -9,39 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from rltoolkit.errors import InputError, RunError
-from rltoolkit.monitoring.writers import opener
+from rltoolkit.system import disk
 
 FORMAT_VERSION = 2  # of the run folder and everything in it
 
 
-def make_folder(path: pathlib.Path) -> None:
-    if not path.parent.exists():
-        make_folder(path.parent)
-    path.mkdir(mode=0o755, exist_ok=True)
-
-
-def write_durably(path: pathlib.Path, data: bytes) -> None:
-    with open(path, "wb", opener=opener) as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-
-
-def rename_durably(source: pathlib.Path, target: pathlib.Path) -> None:
-    os.replace(source, target)
-    folder = os.open(target.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 def write_json(path: pathlib.Path, value: Any) -> None:
-    """Atomically: a reader sees the old contents or the new."""
+    """A reader sees either the old contents or the new, even after a crash."""
     partial = path.with_name(f".{path.name}.partial")
-    with explained(path):
-        write_durably(partial, json.dumps(value, indent=2).encode() + b"\n")
-        rename_durably(partial, path)
+    with writing(path):
+        disk.write(partial, json.dumps(value, indent=2).encode() + b"\n")
+        disk.rename(partial, path)
 
 
 def read_versioned(path: pathlib.Path) -> dict[str, Any]:
@@ -66,7 +44,7 @@ def refuse_broken_link(path: pathlib.Path) -> None:
 
 @contextlib.contextmanager
 def reading(path: pathlib.Path) -> Iterator[None]:
-    """Tells a file that is not there, which raises FileNotFoundError, from a disk that fails, which may pass."""
+    """A file that is not there raises FileNotFoundError. A failing disk, which may recover, raises RunError."""
     try:
         yield
     except (FileNotFoundError, NotADirectoryError, IsADirectoryError) as error:
@@ -78,7 +56,7 @@ def reading(path: pathlib.Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def explained(path: pathlib.Path) -> Iterator[None]:
+def writing(path: pathlib.Path) -> Iterator[None]:
     """Turns a failed write into an error that says what to do."""
     try:
         yield

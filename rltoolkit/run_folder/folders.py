@@ -1,20 +1,19 @@
-"""The run folder: who may use it, what it holds, and how a run ended."""
+"""Reads a run folder: its record (config.json), its summary, its metrics, and which files are a run's."""
 
 import contextlib
 import dataclasses
-import fcntl
 import json
 import os
 import pathlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from rltoolkit.errors import InputError
 from rltoolkit.monitoring import loggers
 from rltoolkit.run_folder import checkpoints, files, format_1, launches
 from rltoolkit.run_folder.checkpoints import BEST, LATEST, Series
-from rltoolkit.run_folder.inventory import EVERY_RUN, Inventory, read
+from rltoolkit.run_folder.inventory import EVERY_RUN, Inventory, read_owners
 
 CONFIG, METRICS, SUMMARY, LOGS = "config.json", "metrics.jsonl", "summary.json", "logs"
 POPULATION = "population.jsonl"
@@ -44,8 +43,8 @@ class Result:
 
 
 def as_result(workdir: pathlib.Path, summary: dict[str, Any]) -> Result:
-    repeated = {field.name: summary[field.name] for field in dataclasses.fields(Result)[1:-1]}
-    return Result(workdir=workdir, summary=summary, **repeated)
+    entries: dict[str, Any] = summary | {"workdir": workdir, "summary": summary}
+    return Result(**{field.name: entries[field.name] for field in dataclasses.fields(Result)})
 
 
 def read_summary(workdir: pathlib.Path) -> dict[str, Any]:
@@ -90,10 +89,10 @@ def record_to_resume(workdir: pathlib.Path, overwrite: bool) -> dict[str, Any] |
 
 
 def has_saved(workdir: pathlib.Path, record: Mapping[str, Any]) -> bool:
-    """Whether the folder's run ever saved a checkpoint, be it there now or not."""
+    """Whether the folder's run ever saved a checkpoint, even one that is no longer there."""
     if any(launch["end_step"] for launch in record["launches"]):
         return True
-    if record["run_id"] == format_1.RUN_ID:  # which made this folder for its first save
+    if record["run_id"] == format_1.RUN_ID:  # format 1 made checkpoints/ at its first save
         root = workdir / checkpoints.FOLDER
         if os.path.lexists(root) and not (root / ".checkpoint.partial").exists():
             return True
@@ -125,25 +124,27 @@ def parse_lines(contents: bytes | bytearray, path: pathlib.Path) -> list[dict[st
     lines, texts = [], contents.decode("utf-8-sig", errors="replace").split("\n")
     for number, text in enumerate(texts, 1):
         try:
-            lines += [{"actor_steps": (line := json.loads(text))["actor_steps"], **line}] if text.strip() else []
+            if text.strip():
+                line = json.loads(text)
+                lines.append({"actor_steps": line["actor_steps"], **line})
         except (ValueError, TypeError, KeyError):
             if number < len(texts):
                 raise InputError(f"Line {number} of {path} is damaged. Mend it or remove it.") from None
     return lines
 
 
-def inventory(workdir: pathlib.Path) -> Inventory:
+def read_inventory(workdir: pathlib.Path) -> Inventory:
     """What runs have written here."""
-    owners, record = read(workdir), record_if_any(workdir)
+    owners, record = read_owners(workdir), record_if_any(workdir)
     if record is None:  # the user has cleared the folder, so any file with one of the listed names is theirs
         owners = {name: run for name, run in (owners or {}).items() if run == EVERY_RUN}
     elif owners is None:
-        owners = _provable(workdir, record)
+        owners = _recognized_files(workdir, record)
     # The folder may come from someone else, so its list counts only for names that a run uses.
     return Inventory(workdir, {name: run for name, run in owners.items() if _OUR_NAMES.fullmatch(name)})
 
 
-def _provable(workdir: pathlib.Path, record: Mapping[str, Any]) -> dict[str, str]:
+def _recognized_files(workdir: pathlib.Path, record: Mapping[str, Any]) -> dict[str, str]:
     """The files whose contents show that the run wrote them: for format 1, which kept no list, or a partial copy."""
     kinds = [Series(workdir, record["run_id"], kind) for kind in (LATEST, BEST)]
     paths = [path for series in kinds for each in series.whole(needed=()) for path in each.files()]
@@ -162,30 +163,3 @@ def _starts_as_a_log(path: pathlib.Path) -> bool:
         line = file.readline(100_000)
         return not line or b'"actor_steps": ' in line
     return False
-
-
-@contextlib.contextmanager
-def lock(workdir: pathlib.Path) -> Iterator[None]:
-    """Makes the folder and keeps other runs out. The system frees the lock however this process ends."""
-    try:
-        files.make_folder(workdir)
-        descriptor = files.opener(str(workdir / ".lock"), os.O_RDWR | os.O_CREAT)
-    except OSError as error:
-        raise InputError(f"Cannot use {workdir} as the run folder: {error.strerror}. Choose another workdir.") from None
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            owner = os.read(descriptor, 32).decode()
-            raise InputError(
-                f"Another run (process {owner}) is using {workdir}. Wait for it, or choose another workdir."
-            ) from None
-        with files.explained(workdir / ".lock"):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, str(os.getpid()).encode())
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked simulator may still hold the descriptor
-    finally:
-        os.close(descriptor)

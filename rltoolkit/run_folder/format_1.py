@@ -8,22 +8,6 @@ from rltoolkit.run_folder import launches
 
 RUN_ID = "format_1"  # stands for the id that its runs lack, also after they are resumed
 
-# A config.json of format 1 holds every setting that existed then. These are the defaults that have changed since, by
-# the class that declares them. Each is now None, which stands for "not chosen".
-DEFAULTS: dict[str, dict[str, Any]] = {
-    "Settings": {"opponents": "self"},
-    "DQN": {"v_min": -10.0, "v_max": 10.0},
-    "D4PG": {"v_min": -1000.0, "v_max": 1000.0},
-    "PPO": {"unroll_length": 64, "greedy_evaluation": True},
-    "IMPALA": {"unroll_length": 20, "greedy_evaluation": True},
-}
-
-
-def defaults(cls: type) -> dict[str, Any]:
-    """Those of one of our classes, or of a user's subclass of it."""
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("rltoolkit.")]
-    return {name: value for base in ours for name, value in DEFAULTS.get(base.__name__, {}).items()}
-
 
 def copies(manifests: Mapping[int, Mapping[str, Any]]) -> set[int]:
     """Which checkpoints, by their numbers, a user has copied from others. Format 1's manifests do not say.
@@ -31,12 +15,12 @@ def copies(manifests: Mapping[int, Mapping[str, Any]]) -> set[int]:
     A run gave each checkpoint the next number, so a copy repeats a lower one, or comes after a gap with no more steps.
     """
 
-    def is_copy(serial: int, lower: int) -> bool:
-        steps, lower_steps = (manifests[each]["counters"]["actor_steps"] for each in (serial, lower))
-        return manifests[serial] == manifests[lower] or (serial - 1 not in manifests and steps <= lower_steps)
+    def is_copy(number: int, lower: int) -> bool:
+        steps, lower_steps = (manifests[each]["counters"]["actor_steps"] for each in (number, lower))
+        return manifests[number] == manifests[lower] or (number - 1 not in manifests and steps <= lower_steps)
 
-    unnamed = [serial for serial, manifest in manifests.items() if "name" not in manifest]
-    return {serial for serial in unnamed if any(is_copy(serial, lower) for lower in manifests if lower < serial)}
+    unnamed = [number for number, manifest in manifests.items() if "name" not in manifest]
+    return {number for number in unnamed if any(is_copy(number, lower) for lower in manifests if lower < number)}
 
 
 def upgraded(record: Mapping[str, Any], summary: Mapping[str, Any], workdir: pathlib.Path) -> dict[str, Any]:

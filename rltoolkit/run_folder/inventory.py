@@ -16,7 +16,7 @@ EVERY_RUN = "*"  # the owner of the nodes' logs, to which each launch appends
 
 
 class Inventory:
-    """A file goes on the list before it is written, and comes off it after it is removed, so a crash strands none.
+    """A file goes on the list before it is written, and comes off it after it is removed, so a crash loses none.
 
     Attributes:
         owners: The id of the run that wrote each file or folder, by its path in the run folder.
@@ -59,7 +59,7 @@ class Inventory:
             self.owners |= dict.fromkeys(names, NO_RUN)
             self._store()
             for path in held:
-                with files.explained(path):
+                with files.writing(path):
                     _delete(path)
             for name in names:
                 del self.owners[name]
@@ -79,7 +79,7 @@ class Inventory:
             self._stored = dict(self.owners)
 
 
-def read(workdir: pathlib.Path) -> dict[str, str] | None:
+def read_owners(workdir: pathlib.Path) -> dict[str, str] | None:
     """The owner of each file. None if the folder has no list."""
     path = workdir / NAME
     try:

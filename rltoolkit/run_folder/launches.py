@@ -1,4 +1,4 @@
-"""The `launches` of config.json: which values each stretch of a run's steps was taken with."""
+"""The `launches` of config.json. A *launch* is one start or resume of a run, with the values that it used."""
 
 import dataclasses
 import os
@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rltoolkit.experiments.config import Settings
+from rltoolkit.settings import Settings
 
 Launch = dict[str, Any]
 

@@ -1,4 +1,4 @@
-"""Tells a user's networks from others that have the same shapes, by their outputs on fixed numbers.
+"""Notices when a user's networks have changed though their shapes have not, by their outputs on fixed numbers.
 
 Each function in an agent's networks is called as the agent first calls it, but with made-up parameters and inputs
 and with no random key. So the outputs depend neither on training nor on how the agent explores.

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,47 +13,50 @@ from rltoolkit.core.model import Model
 from rltoolkit.core.xla import jax_utils
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.errors import InputError
-from rltoolkit.experiments.config import ExperimentConfig, Settings
 from rltoolkit.fields import described_fields
-from rltoolkit.population.rules import Rules
-from rltoolkit.run_folder import agent_values, format_1
+from rltoolkit.run_folder import agent_values, earlier_defaults, saved_replay
 from rltoolkit.run_folder.files import FORMAT_VERSION
 from rltoolkit.run_folder.fingerprint import fingerprint
+from rltoolkit.settings import Settings, UserCode
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
-# The settings that say how a run is hosted, saved, evaluated and logged.
-_NOT_TRAINING = re.compile(
-    r"eval_.*|.*checkpoint.*|loggers|.*_timeout|max_restarts|env_start_interval|replay|inference_deadline"
-    r"|cpus_per_actor|accelerators_per_learner"
-)
+# The settings that say how a run is hosted, saved, evaluated and logged. They do not bear on what it learns.
+_NOT_TRAINING = {
+    *("eval_every", "eval_episodes", "eval_max_steps", "loggers"),
+    *("checkpoint_every", "checkpoint_replay", "keep_checkpoints"),
+    *("stall_timeout", "startup_timeout", "max_restarts", "env_start_interval"),
+    *("replay", "inference_deadline", "cpus_per_actor", "accelerators_per_learner"),
+}
 
 
-def describe(config: ExperimentConfig, model: Model, rules: Rules) -> dict[str, Any]:
-    """Plain JSON. Factories are code, so only a digest of them is recorded. The launcher adds the run's history."""
-    agent: Any = config.agent
-    factory, spec, schema = config.environment_factory, model.env_spec, model.row_format.schema
+def describe(settings: Settings, code: UserCode, model: Model, tuned: Mapping[str, float]) -> dict[str, Any]:
+    """A run's record, as plain JSON. The launcher adds the run's history to it.
+
+    Args:
+        settings: Recorded in full.
+        code: The agent's fields are recorded. Of the factories, only a digest is.
+        model: Gives the names and shapes of all that a checkpoint holds.
+        tuned: The first value of each hyperparameter that a population tunes.
+    """
+    factory, spec = code.environment_factory, model.env_spec
+    state = jax_utils.named_arrays(model.state_shapes)
     record = {
         "format_version": FORMAT_VERSION,
         "rltoolkit_version": rltoolkit.__version__,
-        "agent_name": registry.name_of(agent),
-        "agent": agent_values.encode(agent),
+        "agent_name": registry.name_of(code.agent),
+        "agent": agent_values.encode(code.agent),
         "env_name": factory.name if isinstance(factory, NamedEnvironment) else None,
-        "custom_networks": config.network_factory is not None,
-        "code": _code(config),
-        **dataclasses.asdict(config._settings()),
-        "tuned": {name: rules.values[name] for name in rules.ranges},  # with member 0's first values
+        "custom_networks": code.network_factory is not None,
+        "code": _digests(code),
+        **dataclasses.asdict(settings),
+        "tuned": dict(tuned),
         "spec": {
             "observations": _encode(spec.observations),
             "actions": _encode(spec.actions),
             "frame_stack": spec.frame_stack,
         },
-        "state": {
-            name: _shape(leaf.dtype, leaf.shape) for name, leaf in jax_utils.named_arrays(model.state_shapes).items()
-        },
-        "rows": {
-            "windows": repr(model.table.windows),
-            **{name: _shape(part[name].base, part[name].shape) for part in schema[:2] for name in part.names or ()},
-        },
+        "state": {name: saved_replay.describe_array(leaf.dtype, leaf.shape) for name, leaf in state.items()},
+        "rows": saved_replay.describe({"main": model.row_format}),
     }
     return json.loads(json.dumps(record))
 
@@ -65,29 +67,32 @@ def environment_spec(record: Mapping[str, Any]) -> EnvironmentSpec:
 
 
 def with_defaults(record: Mapping[str, Any], agent: Any) -> dict[str, Any]:
-    """A setting or hyperparameter that has been added since the record was written had its default then."""
+    """The record, with a value for each field that was added after it was written. `agent` may be a class."""
 
     def defaults(cls: type[Any]) -> dict[str, Any]:
-        described = described_fields(cls)
-        today = {field.name: field.default for field in dataclasses.fields(cls) if field.name in described}
-        return json.loads(json.dumps(today | (format_1.defaults(cls) if record["format_version"] == 1 else {})))
+        # The declared default is all that is known of a field which a user has added to their own agent.
+        params = described_fields(cls)
+        values = {field.name: field.default for field in dataclasses.fields(cls) if field.name in params}
+        if record["format_version"] == 1:
+            values |= earlier_defaults.now_unset(cls)
+        return json.loads(json.dumps(values | earlier_defaults.added(cls)))
 
-    is_class, values = isinstance(agent, type), record["agent"]
+    is_class, recorded = isinstance(agent, type), record["agent"]
     if record["format_version"] == 1 and not is_class:
-        values = agent_values.in_todays_form(values, agent)
-    return {**defaults(Settings), **record, "agent": defaults(agent if is_class else type(agent)) | values}
+        recorded = agent_values.in_todays_form(recorded, agent)
+    return {**defaults(Settings), **record, "agent": defaults(agent if is_class else type(agent)) | recorded}
 
 
 def as_recorded(given: Any, recorded: Mapping[str, Any]) -> Any:
-    """A config or an agent, with the run's own values where it leaves unset what once had another default."""
+    """A config or an agent, with the run's own value in each unset field that once had another default."""
     changed = {}
     for field in dataclasses.fields(given):
         value, old = getattr(given, field.name), recorded.get(field.name)
-        if value is None and old is not None and field.name in format_1.defaults(type(given)):
+        if value is None and old is not None and field.name in earlier_defaults.now_unset(type(given)):
             changed[field.name] = old
         elif dataclasses.is_dataclass(value) and not isinstance(value, type):
             # Of an agent that another holds, format 1 recorded only the class.
-            held = format_1.defaults(type(value)) if old == type(value).__name__ else old
+            held = earlier_defaults.now_unset(type(value)) if old == type(value).__name__ else old
             if isinstance(held, dict) and (kept := as_recorded(value, held)) is not value:
                 changed[field.name] = kept
     return dataclasses.replace(given, **changed) if changed else given
@@ -122,8 +127,8 @@ def check_resume(old: Mapping[str, Any], new: Mapping[str, Any], agent: Any) -> 
 
 
 def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], steps: int, needed: int) -> None:
-    """For a launch that ends before step `needed`, with no update: refuses values that it would never train with."""
-    old = {name: value for name, value in trained_with.items() if not _NOT_TRAINING.fullmatch(name)}
+    """A launch that ends before step `needed` makes no update, so this refuses any new value for training."""
+    old = {name: value for name, value in trained_with.items() if name not in _NOT_TRAINING}
     new = {name: given.get(name) for name in old}
     new["agent"] = {name: given["agent"].get(name, value) for name, value in old["agent"].items()}
     if changes := differences(old, new):
@@ -135,7 +140,7 @@ def check_repeat(trained_with: Mapping[str, Any], given: Mapping[str, Any], step
 
 
 def check_evaluation(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-    """For a run that has finished, and so keeps its score: refuses to pass that off as another evaluation's."""
+    """A finished run keeps its score, so this refuses settings that ask for another kind of evaluation."""
     changes = [line for key in ("eval_episodes", "eval_max_steps") for line in differences(old[key], new[key], key)]
     if changes:
         raise InputError(
@@ -152,6 +157,7 @@ def differences(old: Any, new: Any, path: str = "") -> list[str]:
 
 
 def _of_fixed_values(changes: list[str], agent: Any) -> list[str]:
+    """The changes to hyperparameters that give the saved arrays their meaning."""
     fixed = tuple(f"{path}:" for path in agent_values.fixed_paths(agent))
     return [change for change in changes if change.startswith(fixed)]
 
@@ -161,20 +167,17 @@ def _listed(lines: list[str]) -> str:
     return "\n".join(f"  {line}" for line in (lines if len(lines) <= 12 else [*lines[:12], "..."]))
 
 
-def _code(config: ExperimentConfig) -> dict[str, str | None]:
+def _digests(code: UserCode) -> dict[str, str | None]:
     """Digests that tell whether two runs are alike. Editing a script changes them, so a resume ignores them."""
-    agent: Any = config.agent
-    factory, networks = config.environment_factory, config.network_factory
-    others = [getattr(agent, each.name) for each in dataclasses.fields(agent) if "about" not in each.metadata]
+    agent: Any = code.agent
+    factory, networks = code.environment_factory, code.network_factory
+    params = described_fields(agent)
+    others = [getattr(agent, each.name) for each in dataclasses.fields(agent) if each.name not in params]
     return {
         "agent": fingerprint([value for value in others if not isinstance(value, str)]),
         "environment_factory": None if isinstance(factory, NamedEnvironment) else fingerprint(factory),
         "network_factory": fingerprint(networks) if networks else None,
     }
-
-
-def _shape(dtype: Any, shape: tuple[int, ...]) -> str:
-    return f"{np.dtype(dtype)}{list(shape)}"
 
 
 def _encode(specs: Tree) -> Any:

@@ -1,4 +1,4 @@
-"""One launch's hold on its run folder: when it may write there, and its config.json and summary.json."""
+"""Decides when a launch may write to its run folder, and writes its config.json and summary.json."""
 
 import contextlib
 import copy
@@ -14,6 +14,7 @@ from rltoolkit.run_folder.checkpoints import BEST, LATEST, Series
 from rltoolkit.run_folder.folders import CONFIG, SUMMARY
 from rltoolkit.run_folder.inventory import EVERY_RUN, NO_RUN
 from rltoolkit.run_folder.launches import Launch, has_steps_to_take, up_to
+from rltoolkit.system import disk
 
 _MARK = ".launch-"  # an empty file that tells a launch's own folder from another at the same path
 
@@ -22,7 +23,7 @@ _MARK = ".launch-"  # an empty file that tells a launch's own folder from anothe
 def marked(workdir: pathlib.Path, record: Mapping[str, Any]) -> Iterator[None]:
     """Marks a locked folder as that of the record's last launch."""
     mark = workdir / (_MARK + record["launches"][-1]["id"])
-    with files.explained(mark):
+    with files.writing(mark):
         for stale in workdir.glob(_MARK + "[0-9a-f]" * 12):
             stale.unlink()
         mark.touch(0o644)
@@ -38,8 +39,8 @@ class Writer:
 
     Attributes:
         record: What config.json is to hold. Its last launch is this one.
-        is_in_place: Whether the folder's config.json is of this run.
-        must_wait: Whether the folder holds another run's saved work, which may go only for a checkpoint of this one.
+        owns_config: Whether the folder's config.json is of this run.
+        is_overwriting: Whether the folder holds another run's saved work, which stays until this one has a checkpoint.
         is_repeat: Whether the run had finished before this launch, which then leaves its record and summary alone.
     """
 
@@ -49,15 +50,15 @@ class Writer:
         self._mark: pathlib.Path | None = workdir / (_MARK + self.launch["id"])
         self._has_config = False
         self.check()
-        self.inventory, found = folders.inventory(workdir), folders.record_if_any(workdir)
+        self.inventory, found = folders.read_inventory(workdir), folders.record_if_any(workdir)
         self._has_config = found is not None
-        self.is_in_place = self.must_wait = False
+        self.owns_config = self.is_overwriting = False
         self.is_repeat = folders.is_repeat(workdir, self.launch)
         if found and found["run_id"] != self.run_id:
             has_best = bool(Series(workdir, found["run_id"], BEST).folders())
-            self.must_wait = has_best or folders.has_saved(workdir, found)
+            self.is_overwriting = has_best or folders.has_saved(workdir, found)
         elif found:
-            self.is_in_place = True
+            self.owns_config = True
             if any(launch["id"] == self.launch["id"] for launch in found["launches"]):  # the graph has restarted
                 self.record = found
 
@@ -73,7 +74,7 @@ class Writer:
         return Series(self.workdir, self.run_id, kind)
 
     def start_from(self, step: int) -> None:
-        """Fits the launches to the checkpoint that was restored."""
+        """Makes the record's launches end at the step of the checkpoint that was restored."""
         start = min(step, self.launch["start_step"])
         own = self.launch | {"start_step": start, "end_step": step}
         self.record["launches"] = [*up_to(self.record["launches"][:-1], start), own]
@@ -82,9 +83,9 @@ class Writer:
         """Makes the folder this launch's. An earlier run is replaced at the moment that its config.json is."""
         with self._lock:
             self.write_record()
-            others = set() if self.is_in_place else set(self.inventory.owners.values()) - {self.run_id, EVERY_RUN}
+            others = set() if self.owns_config else set(self.inventory.owners.values()) - {self.run_id, EVERY_RUN}
             self.inventory.remove_files_of(others | {NO_RUN})
-            self.is_in_place, self.must_wait = True, False
+            self.owns_config, self.is_overwriting = True, False
             if has_steps_to_take(self.launch):
                 self.inventory.remove(self.workdir / SUMMARY)  # it no longer tells how the run ended
 
@@ -100,15 +101,15 @@ class Writer:
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         """A launch that ended before it changed anything leaves the summary of the run that is there."""
-        if self.must_wait:
+        if self.is_overwriting:
             return
-        if not self.is_in_place:
+        if not self.owns_config:
             self.begin()
         if summary["status"] == "finished" or self.own_summary() or not (self.workdir / SUMMARY).exists():
             self._write(SUMMARY, {**summary, "launch_id": self.launch["id"]})
 
     def claim(self, path: pathlib.Path) -> None:
-        """Call it before a file is written."""
+        """Lists a file as this run's. Call it before the file is written."""
         self.check()
         self.inventory.add(self.run_id, path)
 
@@ -129,13 +130,13 @@ class Writer:
             raise RunError(f"The run folder {self.workdir} has gone: it was deleted or moved, so the run stopped.")
 
     def move_aside(self) -> None:
-        """Goes on in a new folder, beside where the one that has gone was."""
+        """After the folder has gone, continues in a new one beside it."""
         with self._lock:
             workdir = self.workdir.with_name(f"{self.workdir.name}.rescued-{self.launch['id']}")
-            with files.explained(workdir):
-                files.make_folder(workdir)
-            self.workdir, self.inventory, self._mark = workdir, folders.inventory(workdir), None
-            self.is_in_place = self.must_wait = self.is_repeat = False
+            with files.writing(workdir):
+                disk.make_folder(workdir)
+            self.workdir, self.inventory, self._mark = workdir, folders.read_inventory(workdir), None
+            self.owns_config = self.is_overwriting = self.is_repeat = False
 
     def _write(self, name: str, contents: Mapping[str, Any]) -> None:
         if self.is_repeat:

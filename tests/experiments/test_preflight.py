@@ -12,7 +12,7 @@ import pytest
 from rltoolkit import InputError, experiments
 from rltoolkit.agents import dqn, ppo
 from rltoolkit.experiments import preflight
-from rltoolkit.nodes import plan
+from rltoolkit.seeding import seeds
 from rltoolkit.system import machine
 from tests import toy
 
@@ -122,7 +122,7 @@ def test_no_stream_is_shared_within_a_run_or_with_the_next_seed():
     drawn = [
         seed
         for run_seed, purpose, incarnation in itertools.product([0, 1], purposes, [0, 1])
-        for seed in plan.seeds(run_seed, purpose, incarnation, 8)
+        for seed in seeds(run_seed, purpose, incarnation, 8)
     ]
     assert len(set(drawn)) == len(drawn)
     assert np.diff(sorted(drawn)).min() > 8  # a vector env adds each slot's index

@@ -13,8 +13,10 @@ import pytest
 
 import rltoolkit
 from rltoolkit import InputError, cli, environments, experiments, networks
-from rltoolkit.agents import dqn, impala
-from rltoolkit.run_folder import folders, records
+from rltoolkit.agents import dqn, impala, registry
+from rltoolkit.fields import described_fields
+from rltoolkit.run_folder import earlier_defaults, folders, records
+from rltoolkit.settings import Settings
 from tests import toy
 
 FIXTURE = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1"
@@ -159,3 +161,11 @@ def test_a_resume_notices_other_networks_and_rewards_and_gives_newer_settings_th
     assert records.check_resume(old, new | {"reward_weights": ["a:1"]}, dqn.DQN()) == ['reward_weights: [] -> ["a:1"]']
     with pytest.raises(InputError, match="custom_networks: true -> false"):
         records.check_resume(old | {"custom_networks": True}, new, dqn.DQN())
+
+
+@pytest.mark.parametrize("path", sorted(FIXTURE.glob("*/config.json")), ids=lambda path: path.parent.name)
+def test_no_value_of_a_stored_run_comes_from_todays_defaults(path):
+    record = folders.read_record(path.parent)
+    for cls, recorded in [(Settings, record), (registry.agent_class(record["agent_name"]), record["agent"])]:
+        unknown = described_fields(cls).keys() - recorded.keys() - earlier_defaults.added(cls).keys()
+        assert not unknown, f"Add these fields of {cls.__name__} to run_folder/earlier_defaults.py"

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from rltoolkit.run_folder import files
-from rltoolkit.system import janitor, signals
+from rltoolkit.monitoring.writers import opener
+from rltoolkit.system import disk, janitor, signals
 from rltoolkit.system.machine import shared_gpu, usable_cores
 
 
@@ -47,9 +47,9 @@ def _start(job: Job, threads: int) -> subprocess.Popen:
     # `python -m` would search the current folder first, which may be someone else's run folder.
     program = f"import sys; sys.path[:] = {sys.path!r}; from rltoolkit.cli import main; main()"
     command = [sys.executable, "-c", program, *job.arguments]
-    with files.explained(job.log):
-        files.make_folder(job.log.parent)
-        with open(job.log, "ab", opener=files.opener) as log:
+    with files.writing(job.log):
+        disk.make_folder(job.log.parent)
+        with open(job.log, "ab", opener=opener) as log:
             return subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, start_new_session=True
             )

@@ -12,8 +12,8 @@ from rltoolkit.nodes.coordinator.history import History
 from rltoolkit.nodes.messages import LearnerCounts, LearnerSnapshot
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.population.selection import Decision
-from rltoolkit.replay.rows import Chunk, compact
-from rltoolkit.run_folder import checkpoints, folders, launches
+from rltoolkit.replay.rows import Chunk
+from rltoolkit.run_folder import checkpoints, folders, launches, saved_replay
 from rltoolkit.run_folder.checkpoints import BEST, EVERYTHING, LATEST, Arrays, Checkpoint
 from rltoolkit.run_folder.counters import Counters
 from rltoolkit.run_folder.records import differences
@@ -54,7 +54,7 @@ class Archive:
 
     def _restore(self) -> Checkpoint | None:
         writer = self._writer
-        if not (writer.is_in_place or any(writer.series().whole(self._needed))):  # any damage is another run's
+        if not (writer.owns_config or any(writer.series().whole(self._needed))):  # any damage is another run's
             return None
         restored = writer.series().newest(self._notify, self._needed)
         if restored:
@@ -64,7 +64,7 @@ class Archive:
         return restored
 
     def _can_restore_replay(self, checkpoint: Checkpoint) -> bool:
-        if not (self._plan.saves_replay and checkpoints.replay_part(0, 0) in checkpoint.checksums):
+        if not (self._plan.saves_replay and saved_replay.part_name(0, None, 0) in checkpoint.checksums):
             return False
         for launch in launches.up_to(self._writer.record["launches"], self.counters.actor_steps)[-1:]:
             if sorted(launch["values"].get("reward_weights", ())) != sorted(self._plan.settings.reward_weights):
@@ -90,16 +90,10 @@ class Archive:
 
     def restore_replay(self, member: int, index: int, shard: int) -> Chunk | None:
         """One shard's share of a saved part."""
-        part, shards = checkpoints.replay_part(member, index), self._plan.replay_shards
+        part, shards = saved_replay.part_name(member, None, index), self._plan.replay_shards
         if not (self._restored and self._restores_replay and part in self._restored.checksums):
             return None
-        whole = checkpoints.arrays_to_chunk(self._restored.read(part), self._plan.schema)
-        if shards == 1:
-            return whole
-        assert whole.priorities is not None
-        share = slice(len(whole.windows) * shard // shards, len(whole.windows) * (shard + 1) // shards)
-        used, windows = compact(whole.windows[share]) if share.stop > share.start else ([], whole.windows[share])
-        return Chunk(whole.rows[used], windows, whole.heads[share], whole.priorities[share])
+        return saved_replay.from_arrays(self._restored.read(part), self._plan.schema, shard, shards)
 
     def keep_probe(self, probe: dict[str, Any]) -> None:
         """The first outputs that a run records stay, so that small differences cannot add up over its launches."""
@@ -151,7 +145,7 @@ class Archive:
 
     def awaits_checkpoint(self) -> bool:
         """Whether a checkpoint is all that this run still needs to replace the folder's earlier run."""
-        return self._writer.must_wait and self._is_worth_keeping(self.counters)
+        return self._writer.is_overwriting and self._is_worth_keeping(self.counters)
 
     def save(self, counters: Counters, players: list[LearnerSnapshot], replays: list[Iterator[Chunk]]) -> None:
         """Starts a checkpoint."""
@@ -162,20 +156,20 @@ class Archive:
                 yield checkpoints.part_of(player, "policy"), snapshot.policy
             for member, replay in enumerate(replays):
                 for index, chunk in enumerate(replay):
-                    yield checkpoints.replay_part(member, index), checkpoints.chunk_to_arrays(chunk)
+                    yield saved_replay.part_name(member, None, index), saved_replay.to_arrays(chunk)
 
         def save() -> None:
             self._begin()
             self._newest = writer.series().save(self._stored(counters), self._watched(parts()), writer.inventory)
             with self._lock:
-                writer.launch["end_step"], writer.must_wait = counters.actor_steps, False
+                writer.launch["end_step"], writer.is_overwriting = counters.actor_steps, False
                 writer.write_record()
                 self._begin()
             keep = self._plan.settings.keep_checkpoints
             self._rotate(LATEST, keep, launches.kept_until(writer.record["launches"], keep))
 
         writer = self._writer
-        if not writer.must_wait or self._is_worth_keeping(counters):
+        if not writer.is_overwriting or self._is_worth_keeping(counters):
             self._submit(save)
 
     def amend(self, counters: Counters) -> None:
@@ -217,12 +211,12 @@ class Archive:
     def close(self) -> None:
         self._closed = True
         self._history.close()
-        if self._writer.must_wait and not self._writer.has_gone():
+        if self._writer.is_overwriting and not self._writer.has_gone():
             self._writer.inventory.remove_files_of({self._writer.run_id})  # a best policy, at most
 
     def _begin(self) -> None:
         with self._lock:
-            if not (self._has_begun or self._writer.must_wait or self._closed or self._writer.has_gone()):
+            if not (self._has_begun or self._writer.is_overwriting or self._closed or self._writer.has_gone()):
                 self._writer.begin()
                 self._history.open()
                 self._has_begun = True
@@ -234,7 +228,7 @@ class Archive:
         return counters.actor_steps >= self._plan.settings.max_num_actor_steps and not has_failed
 
     def _stored(self, counters: Counters) -> dict[str, Any]:
-        return dataclasses.asdict(counters) | {"rows": self._plan.record["rows"]}
+        return counters.stored() | {"rows": self._plan.record["rows"]}
 
     def _rotate(self, kind: str, keep: int, kept_until: int = -1) -> None:
         """Removes the whole checkpoints beyond the newest `keep`. Damaged ones neither count nor go."""

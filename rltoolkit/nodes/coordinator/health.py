@@ -5,35 +5,20 @@ from collections.abc import Sequence
 from rltoolkit.errors import InputError, RunError
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.population.rules import reward_weights
-from rltoolkit.run_folder.counters import Counters, PlayerCounters
+from rltoolkit.run_folder.counters import RECENT_UPDATES, Counters, PlayerCounters
 
 _LONGEST_STREAK = 20  # of skipped updates
-_LARGEST_SHARE = 0.2  # of skipped updates. They are no random sample, so the rest give a biased policy
-_MEMORY = 200  # about how many updates count as recent
-_MOST_SKIPS, _LONG_MEMORY = 50, 10_000  # more skips, within about so many updates, are no passing accident
+_MOST_SKIPS = 50  # more `recurring_skips` than this are no passing accident
 _LARGEST_STALE_SHARE = 0.5
 _PATIENCE = 1_000  # steps of every env within which the key of each reward weight must turn up
 _ADVICE = "None of them was applied. Lower the learning rate, or scale rewards and observations."
-
-
-def count_updates(member: PlayerCounters, applied: Sequence[bool]) -> None:
-    decay = (1 - 1 / _MEMORY) ** len(applied)
-    member.recent_updates = decay * member.recent_updates + len(applied)
-    member.recent_skipped = decay * member.recent_skipped + applied.count(False)
-    member.recurring_skips = (1 - 1 / _LONG_MEMORY) ** len(applied) * member.recurring_skips + applied.count(False)
-    for each in applied:
-        member.skipped_in_a_row = 0 if each else member.skipped_in_a_row + 1
-
-
-def skips_too_many(member: PlayerCounters) -> bool:
-    return member.recent_skipped > _LARGEST_SHARE * member.recent_updates
 
 
 def check_updates(members: Sequence[PlayerCounters]) -> None:
     """After an update was skipped. While any member can learn, a selection will replace those that cannot."""
     if (streak := min(member.skipped_in_a_row for member in members)) >= _LONGEST_STREAK:
         raise RunError(f"{streak} updates in a row had a loss or gradient that was not finite. {_ADVICE}")
-    if all(skips_too_many(member) and member.recent_updates > _MEMORY / 2 for member in members):
+    if all(member.skips_too_many and member.recent_updates > RECENT_UPDATES / 2 for member in members):
         raise _skipping_error(members[0])
     if all(member.recurring_skips > _MOST_SKIPS for member in members):
         raise RunError(
@@ -56,7 +41,7 @@ def check_result(plan: Plan, counters: Counters, stale_fraction: float) -> None:
     """When training is over, and before the best member is evaluated."""
     check_reward_terms(plan, counters)
     members, best = counters.players[: plan.rules.members], counters.players[counters.best_member]
-    if skips_too_many(best):
+    if best.skips_too_many:
         raise _skipping_error(best)
     if not (best.learner_steps or best.copied_at):
         raise RunError("The run ended before its first update. Raise num_steps (max_num_actor_steps in Python).")

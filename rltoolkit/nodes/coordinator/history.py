@@ -42,7 +42,7 @@ class History:
         self._close_files()
         for name, log in self._logs.items():
             writer.claim(writer.workdir / name)
-            with files.explained(writer.workdir / name):
+            with files.writing(writer.workdir / name):
                 log.open(writer.workdir / name)
         outdated = tensorboard.files(writer.workdir) if "tensorboard" in self._in_files else []
         earlier = self._metrics() if self._in_files else []
@@ -53,7 +53,7 @@ class History:
         """Returns the new size of the file."""
         if self._writer.has_gone():
             self._close_files()
-        with files.explained(self._writer.workdir / name):
+        with files.writing(self._writer.workdir / name):
             return self._logs[name].write(line)
 
     def log(self, line: dict[str, Any]) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 
 from rltoolkit.monitoring import timing
 from rltoolkit.monitoring.display import Progress, Ruling
-from rltoolkit.nodes.coordinator import health
 from rltoolkit.nodes.messages import ActorReport, EvaluatorReport, LearnerReport, PlayerNews, Turn
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.population.rules import reward_weights
@@ -64,7 +63,7 @@ class Ledger:
         member = self._members[report.member]
         member.steps_behind *= 1 - share_of_debt
         member.version, member.learner_steps, member.skipped_updates = report.counts
-        health.count_updates(member, report.applied)
+        member.count_updates(report.applied)
         member.max_priority = max(member.max_priority, report.max_priority)
         for name, value in report.metrics.items():
             self._since_line[f"learner/{name}"].append(value)

@@ -60,8 +60,8 @@ class Coordinator:
         self.leave(name)
         with self._lock:
             self._joined.add(name)
-            self._counters.incarnations[name] = self._counters.incarnations.get(name, 0) + 1
-            return self._counters.incarnations[name] - 1
+            self._counters.starts[name] = self._counters.starts.get(name, 0) + 1
+            return self._counters.starts[name] - 1
 
     def meet_learners(self, own_address: str | None) -> str | None:
         """The first learner leaves its address here, and the others ask for it."""

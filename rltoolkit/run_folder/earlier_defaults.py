@@ -1,0 +1,40 @@
+"""The values that stored runs had where today's defaults differ, or did not exist. Entries are added, never changed.
+
+Each table is by the name of the class that declares the fields.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+# Defaults of format 1 that have since become None, which stands for "not chosen".
+_NOW_UNSET: dict[str, dict[str, Any]] = {
+    "Settings": {"opponents": "self"},
+    "DQN": {"v_min": -10.0, "v_max": 10.0},
+    "D4PG": {"v_min": -1000.0, "v_max": 1000.0},
+    "PPO": {"unroll_length": 64, "greedy_evaluation": True},
+    "IMPALA": {"unroll_length": 20, "greedy_evaluation": True},
+}
+
+# A record holds every field that existed when it was written. These fields came after format 1, and a record that
+# lacks one is read with the value here. A new field belongs here, with the value that keeps the earlier behaviour.
+_ADDED: dict[str, dict[str, Any]] = {
+    "PPO": {"max_unroll_length": 64, "max_batch_steps": 1024},
+    "IMPALA": {"max_unroll_length": 20, "max_batch_steps": 640},
+    "SAC": {"greedy_evaluation": None},
+}
+
+
+def now_unset(cls: type) -> dict[str, Any]:
+    """Format 1's defaults of the fields whose default is now None."""
+    return _entries(_NOW_UNSET, cls)
+
+
+def added(cls: type) -> dict[str, Any]:
+    """The value of each field for a run that began before the field existed."""
+    return _entries(_ADDED, cls)
+
+
+def _entries(table: Mapping[str, Mapping[str, Any]], cls: type) -> dict[str, Any]:
+    """`cls` is one of our classes, or a user's subclass of one."""
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("rltoolkit.")]
+    return {name: value for base in ours for name, value in table.get(base.__name__, {}).items()}

@@ -1,0 +1,100 @@
+"""The two halves of an `ExperimentConfig`, as the layers below it see them: plain data, and the user's code."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from rltoolkit.core.protocol import Agent
+from rltoolkit.fields import Checked, param
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Settings(Checked):
+    """Each field is also a flag of the command, and an entry of config.json."""
+
+    max_num_actor_steps: int = param(100_000, "The length of the run, in env steps over all actors.", low=1)
+    seed: int = param(0, "All of the run's random numbers derive from this one.", low=0)
+    num_envs: int | None = param(
+        None,
+        "Envs in each actor. None: the agent's default_num_envs, or half of it if there are several actors, unless "
+        "the factory makes a vector env of a fixed size.",
+        low=1,
+    )
+    replay: Literal["embedded", "reverb"] | None = param(
+        None, "What stores the experience. None: Reverb for a distributed run on one machine, else embedded."
+    )
+    eval_every: int = param(0, "Env steps between evaluations. 0: evaluate only at the end.", low=0)
+    eval_episodes: int = param(10, "Episodes in each evaluation. 0: never evaluate.", low=0)
+    eval_max_steps: int = param(
+        100_000, "An evaluation episode is cut off after this many steps (of each agent, in a multi-agent env).", low=1
+    )
+    checkpoint_every: float = param(300.0, "Seconds between checkpoints.", above=0)
+    checkpoint_replay: bool = param(
+        True, "Save replay in each checkpoint. Without it, a resumed run refills replay before it learns."
+    )
+    keep_checkpoints: int = param(3, "How many of the latest checkpoints to keep.", low=1)
+    stall_timeout: float = param(120.0, "A node that makes no progress for this many seconds has hung.", above=0)
+    startup_timeout: float = param(600.0, "Seconds that a node may take to start, or to compile.", above=0)
+    max_restarts: int = param(
+        3, "How often each node may be restarted before the run fails. Restarts long ago do not count.", low=0
+    )
+    env_start_interval: float = param(
+        0.0, "Seconds to wait between making one env and the next, for simulators that cannot start together.", low=0
+    )
+    loggers: tuple[str, ...] = param(
+        ("tensorboard",), "Where metrics go besides metrics.jsonl: any of tensorboard, csv and wandb."
+    )
+    reward_weights: tuple[str, ...] = param(
+        (), "Each KEY:WEIGHT adds WEIGHT times the env's info[KEY] to the reward that the agent learns from."
+    )
+
+    population: int = param(
+        1, "How many copies of the agent (members) train side by side. Above 1, their hyperparameters are tuned.", low=1
+    )
+    population_period: int | None = param(
+        None, "Env steps, over all members, between one ranking and the next. None: a twentieth of the run.", low=1
+    )
+    population_fraction: float = param(
+        0.3, "This share of the worst members may copy a member from the same share of the best.", low=0, high=0.5
+    )
+    tune: tuple[str, ...] | None = param(
+        None,
+        "What a population tunes, each as NAME, NAME:LOW:HIGH or reward.KEY:LOW:HIGH. None: every tunable "
+        "hyperparameter except those that set exploration.",
+    )
+    objective: str | None = param(
+        None,
+        "What members are ranked by: episode_return, rating, info/KEY or episode/KEY. None: episode_return, or rating "
+        "if opponents is members or past.",
+    )
+    opponents: Literal["self", "mixed", "members", "past"] | None = param(
+        None,
+        "Who controls the other agents of a multi-agent env: the same policy (self), any members (mixed), other "
+        "members (members), or frozen earlier policies (past). None: mixed in a population, else self.",
+    )
+
+    replay_shards: int = param(1, "When distributed: how many nodes share replay, in equal parts.", low=1)
+    num_learners: int = param(1, "When distributed: how many learner processes share each batch.", low=1)
+    inference_node: bool = param(False, "When distributed: one node runs the policy for all actors.")
+    inference_deadline: float = param(0.002, "Seconds that the inference node waits for every actor to ask.", low=0)
+    cpus_per_actor: float = param(1.0, "On a cluster: the cores that each actor asks for.", low=0)
+    accelerators_per_learner: int = param(
+        0, "On a cluster: the GPUs that each learner asks for. Above 0, an inference node asks for one.", low=0
+    )
+
+    def _settings(self) -> "Settings":
+        """These fields alone, without those that a subclass adds."""
+        return Settings(**{field.name: getattr(self, field.name) for field in dataclasses.fields(Settings)})
+
+
+@dataclasses.dataclass(frozen=True)
+class UserCode:
+    """What the nodes that act and learn run. `ExperimentConfig` describes each field.
+
+    The logger factories are not among them: they may hold a token, which only the coordinator needs.
+    """
+
+    agent: Agent
+    environment_factory: Callable[..., Any]
+    network_factory: Callable[..., Any] | None = None
+    episode_observers: Sequence[Callable[..., Any]] = ()
