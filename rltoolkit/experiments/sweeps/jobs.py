@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from rltoolkit.monitoring.writers import opener
+from rltoolkit.run_folder import files
 from rltoolkit.system import disk, janitor, signals
 from rltoolkit.system.machine import shared_gpu, usable_cores
 
