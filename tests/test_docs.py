@@ -33,7 +33,7 @@ def programs_of(pages):
 def declared_flags():
     """Each command's flags, with their dataclass and field. Those of `train` are also the baseline scripts'."""
     found = {}
-    for command in dispatch._COMMANDS.items():
+    for command in dispatch._COMMANDS:
         module = importlib.import_module(f"rltoolkit.cli.commands.{command.replace('-', '_')}")
         own = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == module.__name__]
         found[command] = {flag: field for cls in own for flag, field in flag_parser.flags_of(cls).items()}

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-import ml_dtypes  # noqa: F401 - gives NumPy the names of bfloat16 and the other small types
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -35,7 +35,13 @@ def encode(arrays: Mapping[str, np.ndarray]) -> bytes:
 def decode(data: bytes) -> dict[str, np.ndarray]:
     arrays = {}
     for key, tensor in safetensors.deserialize(data):
-        array = np.frombuffer(tensor["data"], (_DTYPES | _LATER_DTYPES)[tensor["dtype"]]).reshape(tensor["shape"])
+        stored_as = _dtype((_DTYPES | _LATER_DTYPES)[tensor["dtype"]])
+        array = np.frombuffer(tensor["data"], stored_as).reshape(tensor["shape"])
         name, _, dtype = key.partition(_AS_BYTES)
-        arrays[name] = array.view(dtype)[..., 0] if dtype else array
+        arrays[name] = array.view(_dtype(dtype))[..., 0] if dtype else array
     return arrays
+
+
+def _dtype(name: str) -> np.dtype:
+    """JAX's small types come from ml_dtypes. To NumPy, "bfloat16" may mean an old TensorFlow's type of that name."""
+    return np.dtype(getattr(ml_dtypes, name, name))

@@ -105,8 +105,13 @@ def test_awkward_spaces_pass_through_reverb_and_a_resume_carries_the_whole_state
     first = experiments.run_distributed(configure(name, tmp_path)[0], 1)
     before, state = counts(), toy.saved(tmp_path).checksums["learner"]
     assert before["state/optimizer/count"] == first.learner_steps > 5
-    idle = experiments.run_experiment(configure(name, tmp_path, first.actor_steps + 1)[0])
-    assert (idle.learner_steps, toy.saved(tmp_path).checksums["learner"]) == (first.learner_steps, state)
+    one_more_step = configure(name, tmp_path, first.actor_steps + 1)[0]
+    if name == "impala":  # nothing could ever be learned from that step
+        with pytest.raises(InputError, match="nothing would train"):
+            experiments.run_experiment(one_more_step)
+    else:
+        assert experiments.run_experiment(one_more_step).learner_steps == first.learner_steps
+    assert toy.saved(tmp_path).checksums["learner"] == state
     last = experiments.run_experiment(configure(name, tmp_path, 300)[0])
     assert counts()["state/optimizer/count"] == last.learner_steps
     assert all(before[path] < count < 2 * before[path] for path, count in counts().items())

@@ -284,7 +284,7 @@ class Narrow(toy.Tally):
     has_key: bool = param(False, "")
 
     def init(self, networks, spec, key):
-        unusual = {name: jnp.ones(3, name) for name in self.dtypes}
+        unusual = {name: jnp.ones(3, getattr(jnp, name)) for name in self.dtypes}
         return super().init(networks, spec, key) | {"unusual": unusual, "key": key if self.has_key else ()}
 
     def act(self, networks, policy, carry, step, key, context, *, evaluation):
@@ -300,7 +300,8 @@ class Narrow(toy.Tally):
 @pytest.mark.parametrize(
     "agent", [Narrow(dtypes=("bfloat16",)), Narrow(dtypes=("float8_e4m3fn", "complex64"), has_key=True)]
 )
-def test_whatever_saves_loads(agent, tmp_path):
+def test_whatever_saves_loads(agent, tmp_path, monkeypatch):
+    monkeypatch.setitem(np.sctypeDict, "bfloat16", np.uint16)  # importing TensorFlow 2.8 takes the name too
     train(tmp_path, agent=agent)
     assert rltoolkit.load_policy(tmp_path, agent=agent)(np.zeros(2)) == 1
     assert train(tmp_path, 200, agent=agent).resumed_from_step == 100
