@@ -13,7 +13,6 @@ from rltoolkit import EnvironmentLoop, adders, agents, cli, environments, replay
 from rltoolkit.agents import registry
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
 
 WINDOWS = 16
 
@@ -40,7 +39,7 @@ def main(name: str, env_name: str = "") -> None:
     flags = cli.parse_flags(name, [f"--env_name={env_name}"] if env_name else [])
     env = environments.to_batched(environments.NamedEnvironment(flags.env_name)(seed=0), seed=0)
     model = Model(registry.agent_class(name)(**flags.hyperparameters), env.spec, None)
-    state = jax.device_get(jax.jit(model.init)(jax_utils.key_data(0)))
+    state = jax.device_get(jax.jit(model.init)(jax.random.key(0)))
     batch = experience(model, state, env)
     expected, errors = change(model, state, batch, jax.devices("cpu")[0]), {}
     for precision in ("default", "float32"):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 import tree
 
-from rltoolkit.adders import Adder
+from rltoolkit.adders import Recorder
 from rltoolkit.arrays import conform_tree
 from rltoolkit.environments import BatchedEnvironment, to_batched
 from rltoolkit.errors import InputError
@@ -27,18 +27,20 @@ class Episode(NamedTuple):
     length: int
 
 
-class Decision(NamedTuple):
+class Choice(NamedTuple):
     """What an actor chose for a batch of envs."""
 
-    env_action: Tree  # in the env's own space
-    action: Tree  # as replay stores it
-    extras: Tree = ()
-    carry: Tree = ()  # from before this action
+    env_action: Tree  # [B, ...] in the env's own space: what to step the env with
+    action: Tree  # [B, ...] as the agent sees it: what replay stores
+    extras: Tree = ()  # [B, ...] whatever else the agent stores with the action
+    carry: Tree = ()  # [B, ...] the agent's recurrent state from before this action
 
 
 @runtime_checkable
 class BatchedActor(Protocol):
-    def decide(self, step: Step) -> Decision: ...
+    """Chooses actions for all of a batch's env slots at once."""
+
+    def decide(self, step: Step) -> Choice: ...
 
 
 class EnvironmentLoop:
@@ -59,7 +61,7 @@ class EnvironmentLoop:
         self,
         environment: Any,
         policy: BatchedActor | Callable[[Tree], Tree],
-        adder: Adder | None = None,
+        adder: Recorder | None = None,
         *,
         seed: int | None = None,
     ) -> None:
@@ -87,14 +89,14 @@ class EnvironmentLoop:
     def step(self) -> list[Episode]:
         """Steps every slot once, and returns the episodes that ended."""
         if self._step is None:
-            self._step = self._reset()
+            self._step = self.reset()
         started = time.perf_counter()
-        decision = self._actor.decide(self._step)
+        choice = self._actor.decide(self._step)
         decided = time.perf_counter()
-        self._step = step = self._environment.step(decision.env_action)
+        self._step = step = self._environment.step(choice.env_action)
         stepped = time.perf_counter()
         if self._adder:
-            self._adder.add(decision.action, step, decision.extras, decision.carry)
+            self._adder.add(choice.action, step, choice.extras, choice.carry)
         self._seconds["policy"] += decided - started
         self._seconds["env"] += stepped - decided
         self._seconds["adder"] += time.perf_counter() - stepped
@@ -110,13 +112,14 @@ class EnvironmentLoop:
         self._returns[ended], self._lengths[ended] = 0, 0
         return episodes
 
-    def _reset(self) -> Step:
+    def reset(self) -> Step:
+        """Starts the first episodes. `step` does this itself if it has not been done."""
         self._step = self._environment.reset()
         if self._adder:
             self._adder.add_first(self._step)
         return self._step
 
-    def _take_seconds(self) -> dict[str, float]:
+    def take_seconds(self) -> dict[str, float]:
         """Where the time went since the last call."""
         seconds, self._seconds = self._seconds, collections.defaultdict(float)
         return seconds
@@ -130,7 +133,7 @@ class _SingleActor:
             raise InputError(f"A policy of one observation drives one env, but there are {environment.num_envs}.")
         self._policy, self._specs = policy, environment.spec.actions
 
-    def decide(self, step: Step) -> Decision:
+    def decide(self, step: Step) -> Choice:
         if step.step_type[0] == FIRST and hasattr(self._policy, "reset"):
             self._policy.reset()
         if step.step_type[0] in (FIRST, MID):
@@ -138,4 +141,4 @@ class _SingleActor:
             action = tree.map_structure(lambda leaf: leaf[None], conform_tree(self._specs, chosen, (), "The action"))
         else:
             action = zeros(self._specs, 1)
-        return Decision(tree.map_structure(np.copy, action), action)
+        return Choice(tree.map_structure(np.copy, action), action)

@@ -6,7 +6,7 @@ import numpy as np
 import tree
 
 from rltoolkit.adders import Adder
-from rltoolkit.environment_loop import Decision, EnvironmentLoop
+from rltoolkit.environment_loop import Choice, EnvironmentLoop
 from rltoolkit.environments import to_batched
 from rltoolkit.replay import EmbeddedReplay, Queue, RowFormat, Table
 
@@ -89,7 +89,7 @@ class CounterActor:
 
     def decide(self, step):
         action = (10 * step.observation[:, 1] + step.observation[:, 2]).astype(np.int64) % 100
-        return Decision(action.copy(), action)
+        return Choice(action.copy(), action)
 
 
 class Recorder:

@@ -9,7 +9,7 @@ import numpy as np
 
 from rltoolkit.agents import dqn, ppo, registry
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import named_arrays
 from rltoolkit.environments import NamedEnvironment, to_batched
 from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.run_folder import earlier_defaults, records
@@ -40,7 +40,7 @@ def stored_arrays():
     for name, (agent, spec) in cases.items():
         model = Model(agent, spec, None)
         record = records.describe(Settings(), UserCode(agent, print), model, tuned={})
-        record["policy"] = {path: leaf.shape for path, leaf in jax_utils.named_arrays(model.policy_shapes).items()}
+        record["policy"] = {path: leaf.shape for path, leaf in named_arrays(model.policy_shapes).items()}
         yield from (f"the saved {part} of {name}: {crc(record[part])}" for part in ("spec", "state", "rows", "policy"))
 
 

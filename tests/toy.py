@@ -70,6 +70,23 @@ class Tally(Checked):
         return Update(state, {"reward": rewards.mean()}, rewards + 1 if self.prioritized else None)
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TwoTables(Tally):
+    """Also draws whole episodes from a second table, and counts their steps."""
+
+    def replay(self, spec):
+        episodes = replay.Table(windows=replay.Episodes(20), batch_size=2, capacity=1_000)
+        return {"transitions": super().replay(spec), "episodes": episodes}
+
+    def init(self, networks, spec, key):
+        return super().init(networks, spec, key) | {"episode_steps": 0}
+
+    def update(self, networks, state, batch, key, context):
+        update = super().update(networks, state, batch["transitions"], key, context)
+        episode_steps = state["episode_steps"] + batch["episodes"].mask.sum()
+        return update._replace(state=update.state | {"episode_steps": episode_steps})
+
+
 class Env(gymnasium.Env):
     """Episodes of `length` steps that pay `reward(step)`. It runs `on_step(steps)` before each step."""
 

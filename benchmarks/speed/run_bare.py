@@ -16,6 +16,7 @@ from rltoolkit import environments
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.learner import Learner
 from rltoolkit.core.model import Model
+from rltoolkit.core.xla import settings
 
 
 def microseconds(function: Callable[[], object], calls: int = 1) -> float:
@@ -30,6 +31,7 @@ def microseconds(function: Callable[[], object], calls: int = 1) -> float:
     return 1e6 * statistics.median(times)
 
 
+@settings.for_run()
 def main(workload: dict) -> dict[str, float]:
     env, num_envs = counting.bare(workload["env"]), workload["num_envs"]
     batched = environments.to_batched(env, seed=0)
@@ -50,7 +52,7 @@ def main(workload: dict) -> dict[str, float]:
 
     costs = {
         "update": microseconds(lambda: jax.block_until_ready(update(*arguments))) / updates / steps_per_update,
-        "policy": microseconds(lambda: actor._act(policy, actor._memory, step, actor._context), 10) / num_envs,
+        "policy": microseconds(lambda: actor._compiled(policy, actor._memory, step, actor._context), 10) / num_envs,
         "env": microseconds(step_env, 200),
     }
     env.close()

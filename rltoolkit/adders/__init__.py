@@ -1,5 +1,6 @@
 """Adders validate timesteps and cut them into the windows that a replay table declares."""
 
 from rltoolkit.adders.adder import Adder
+from rltoolkit.adders.group import Recorder, join
 
-__all__ = ["Adder"]
+__all__ = ["Adder", "Recorder", "join"]

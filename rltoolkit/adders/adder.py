@@ -1,6 +1,7 @@
 """The adder: buffers validated rows, and writes them to replay as windows."""
 
 import itertools
+import math
 from typing import Any
 
 import dm_env
@@ -33,6 +34,7 @@ class Adder:
     Attributes:
         version: The policy version that is stored with the actions added from now on.
         inserted: Windows that have become available in replay.
+        longest_episode: The most steps that an episode may have. Only `Episodes` sets a limit.
     """
 
     def __init__(self, row_format: RowFormat, writer: Writer, num_envs: int = 1, flush_every: int = 1) -> None:
@@ -41,7 +43,9 @@ class Adder:
         self._format, self._writer, self._flush_every = row_format, writer, flush_every
         self._unrolls = isinstance(row_format.windows, Unrolls)
         self._order, self._cutter = Order(num_envs), Cutter(row_format, num_envs)
+        self.longest_episode = math.inf
         if isinstance(row_format.windows, Episodes):
+            self.longest_episode = row_format.windows.length
             self._order = EpisodeLimit(num_envs, row_format.windows.length)
         self._id_offset = next(_ID_OFFSETS) % 2**62
         spec = row_format.spec

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from rltoolkit.core.actions import action_mask, require_bounded_box, require_one_choice
+from rltoolkit.core.addon import AddOn
 from rltoolkit.core.protocol import Agent, Context, Update
 from rltoolkit.fields import Checked, param
 from rltoolkit.lazy import export
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Adam",
+    "AddOn",
     "Agent",
     "Checked",
     "Context",

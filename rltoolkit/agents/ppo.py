@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rltoolkit import core
 from rltoolkit import networks as nets
 from rltoolkit.agents import Checked, Context, Update, param
 from rltoolkit.agents.blocks import actor_critic
@@ -21,7 +22,6 @@ from rltoolkit.agents.blocks.actor_critic import Networks, Outputs, Policy
 from rltoolkit.agents.blocks.normalizers import Moments, including_unrolls, masked_mean, no_moments
 from rltoolkit.agents.blocks.optimizers import Adam
 from rltoolkit.agents.blocks.returns import gae, rewards_of, vtrace
-from rltoolkit.core.xla import jax_utils
 from rltoolkit.networks.torsos import ImageNetwork
 from rltoolkit.replay import Batch, Queue, Table, Unrolls
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
@@ -147,7 +147,7 @@ class PPO(Checked):
             return state._replace(policy=policy, optimizer=optimizer, returns=returns), metrics
 
         minibatches = _shuffle(key, batch.mask.shape[1], self.num_minibatches, self.num_epochs)
-        state, metrics = jax_utils.scan(gradient_step, state, minibatches)
+        state, metrics = core.scan(gradient_step, state, minibatches)
         scale = state.learning_rate_scale
         if self.target_kl is not None:
             moved = actor_critic.evaluate(networks, state.policy, batch)

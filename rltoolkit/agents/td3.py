@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rltoolkit import core
 from rltoolkit import networks as nets
 from rltoolkit.agents import Checked, Context, Update, param
 from rltoolkit.agents.blocks import continuous as continuous
 from rltoolkit.agents.blocks.continuous import Networks
 from rltoolkit.agents.blocks.optimizers import Adam
 from rltoolkit.core.actions import require_bounded_box
-from rltoolkit.core.xla import jax_utils
 from rltoolkit.replay import Batch, Table
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
@@ -116,8 +116,5 @@ class TD3(Checked):
 
         # Delayed updates (section 5.2).
         due = state.steps % self.delay == 0
-        if jax_utils.slow_in_loops(jax.grad(policy_loss), state.policy):  # and so in a branch
-            state = jax_utils.where(due, improve(), state)
-        else:
-            state = jax.lax.cond(due, improve, lambda: state)
+        state = core.cond(due, improve, state)
         return Update(state, metrics={"critic_loss": critic_loss, "q": q})

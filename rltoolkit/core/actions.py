@@ -1,6 +1,7 @@
 """The actions that agents see, and their way back into the env's own space."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -27,14 +28,24 @@ class ActionCodec:
 
     def decode(self, action: Tree) -> Tree:
         """New NumPy arrays that lie in the env's space."""
+        return self._map(action, np, np.array)
+
+    def decode_traced(self, action: Tree) -> Tree:
+        """`decode` inside a JAX function. The arrays keep their 32 bits, whatever the env's own dtypes are."""
+        import jax.numpy as jnp  # the nodes that hold no model import this module, and do without JAX
+
+        with np.errstate(over="ignore"):  # a bound beyond float32 becomes infinite
+            return self._map(action, jnp, lambda value, dtype: value)
+
+    def _map(self, action: Tree, xp: ModuleType, finish: Callable[[Array, np.dtype], Array]) -> Tree:
         values = [action] if type(self._env_specs) is ArraySpec else tree.flatten(action)
         decoded = []
         for (spec, offset, scale), value in zip(self._leaves, values, strict=True):
             if not spec.discrete:
-                value = np.minimum(np.maximum(offset + scale * value, spec.minimum), spec.maximum)
+                value = xp.minimum(xp.maximum(offset + scale * value, spec.minimum), spec.maximum)
             elif offset is not None:
                 value = value + offset
-            decoded.append(np.array(value, spec.dtype))
+            decoded.append(finish(value, spec.dtype))
         return unflatten(self._env_specs, decoded)
 
 

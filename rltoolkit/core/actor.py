@@ -1,31 +1,27 @@
-"""The one actor, which runs every agent's policy over a batch of env slots."""
+"""The actor: `act_step` compiled, with its memory kept on the device."""
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit.core.acting import Memory, act_step, initial_memory
 from rltoolkit.core.model import Model, blank_step
 from rltoolkit.core.protocol import Context
-from rltoolkit.core.xla import jax_utils
-from rltoolkit.core.xla.compiler import in_background, now
-from rltoolkit.environment_loop import Decision
-from rltoolkit.replay.rows import join_frames
-from rltoolkit.specs import FIRST, IDLE, Array, Step, Tree, zeros
-
-
-class Memory(NamedTuple):
-    """What the actor keeps on the device between steps."""
-
-    key_data: Array
-    carry: Tree  # [B, ...]
-    frames: tuple[Array, ...]  # earlier observations to stack, oldest first
+from rltoolkit.core.xla import compiler, keys
+from rltoolkit.environment_loop import Choice
+from rltoolkit.specs import Array, Step, Tree
 
 
 class Actor:
-    """Keeps each slot's carry and frames: it resets them at FIRST and holds them through IDLE.
+    """Runs any agent's policy over a batch of env slots.
+
+    Args:
+        model: The agent and its networks.
+        ranks: [B] each slot's place in [0, 1] among all the run's slots, for `Context.rank`.
+        seed: For the agent's random keys.
+        evaluation: Whether to act as in an evaluation, rather than explore.
 
     Attributes:
         policy: The agent's policy, on the device. Set it before acting.
@@ -34,54 +30,45 @@ class Actor:
     def __init__(self, model: Model, ranks: np.ndarray, seed: int, evaluation: bool) -> None:
         self.policy: Tree = None
         self._model, self._evaluation = model, evaluation
-        self._num_envs = len(ranks)
         self._ranks = jax.device_put(np.asarray(ranks, np.float32))
         self.reseed(seed)
         self.set_progress(0, 0.0)
-        step = blank_step(model.env_spec, self._num_envs)
-        compiler = in_background if evaluation else now  # training need not wait for an evaluator
-        self._act = compiler(self.act, model.policy_shapes, self._memory, step, self._context)
+        step = blank_step(model.env_spec, len(ranks))
+        compile_ = compiler.in_background if evaluation else compiler.now  # training need not wait for an evaluator
+        self._compiled = compile_(self._act, model.policy_shapes, self._memory, step, self._context)
 
     def reseed(self, seed: int) -> None:
         """Forgets all memory and starts a new random stream."""
-        model, spec = self._model, self._model.env_spec
-        frames = (zeros(spec.observations, self._num_envs),) * (spec.frame_stack - 1)
-        self._memory = Memory(jax_utils.key_data(seed), zeros(model.row_format.carry, self._num_envs), frames)
+        self._memory = initial_memory(self._model, len(self._ranks), keys.key_data(seed))
 
-    def set_progress(self, env_steps: int, progress: float) -> None:
-        # NumPy values are copied to the device on every call that uses them, so put them there once.
-        steps, fraction = _to_device()(np.array([env_steps, progress], np.float32))
-        self._context = Context(steps, fraction, self._ranks)
+    def set_progress(self, env_steps: int, progress: float, updates: int = 0) -> None:
+        """Sets the `Context` of the steps to come."""
+        # NumPy values would be copied to the device by every call that uses them, so put them there once.
+        steps, fraction, count = _to_device()(np.float32(env_steps), np.float32(progress), np.int32(updates))
+        self._context = Context(steps, fraction, self._ranks, count)
 
-    def decide(self, step: Step) -> Decision:
-        (action, extras, carry), self._memory = self._act(self.policy, self._memory, step, self._context)
-        action, extras, carry = _to_host(action), _to_host(extras), _to_host(carry)
-        return Decision(self._model.codec.decode(action), action, extras, carry)
+    def decide(self, step: Step) -> Choice:
+        """The choice for each slot, as NumPy arrays."""
+        (action, extras, carry), self._memory = self._compiled(self.policy, self._memory, step, self._context)
+        action = _to_host(action)
+        # Decoded here, the env's action has the env's own dtype, which may be wider than JAX's.
+        return Choice(self._model.codec.decode(action), action, _to_host(extras), _to_host(carry))
 
-    def act(self, policy: Tree, memory: Memory, step: Step, context: Context) -> tuple[Any, Memory]:
-        """The pure function behind `decide`."""
-        agent, networks = self._model.agent, self._model.networks
-        first, idle = step.step_type == FIRST, step.step_type == IDLE
-        carry = jax_utils.where(first, agent.initial_carry(networks, self._num_envs), memory.carry)
-        frames = memory.frames
-        if frames:
-            stack = (*jax_utils.where(first, jax.tree.map(jnp.zeros_like, frames), frames), step.observation)
-            frames = jax_utils.where(idle, frames, stack[1:])
-            step = step._replace(observation=join_frames(list(stack), step.observation.ndim - 1, jnp))
-        next_key, key = jax.random.split(jax_utils.wrap_key(memory.key_data))
-        action, next_carry, extras = agent.act(networks, policy, carry, step, key, context, evaluation=self._evaluation)
-        return (action, extras, carry), Memory(
-            jax.random.key_data(next_key), jax_utils.where(idle, carry, next_carry), frames
-        )
+    def _act(self, policy: Tree, memory: Memory, step: Step, context: Context) -> tuple[tuple[Tree, ...], Memory]:
+        """`act_step`, with the memory's key as plain numbers outside the compiled program."""
+        memory = memory._replace(key=keys.wrap_key(memory.key))
+        choice, memory = act_step(self._model, policy, memory, step, context, evaluation=self._evaluation)
+        return (choice.action, choice.extras, choice.carry), memory._replace(key=jax.random.key_data(memory.key))
 
 
 @functools.cache
-def _to_device() -> Any:
-    """For a pair of numbers. A compiled call costs a tenth of what `jax.device_put` does."""
-    return now(lambda pair: (pair[0], pair[1]), np.zeros(2, np.float32), runs_once=True)
+def _to_device() -> Callable[..., tuple[Array, ...]]:
+    """Copies the numbers of a context to the device. A compiled call costs a tenth of what `jax.device_put` does."""
+    return compiler.now(lambda *numbers: numbers, np.float32(0), np.float32(0), np.int32(0), runs_once=True)
 
 
 def _to_host(arrays: Tree) -> Tree:
+    """`jax.device_get`, with short cuts for the usual cases: `()` and a single array."""
     if type(arrays) is tuple and not arrays:
         return arrays
     return np.asarray(arrays) if hasattr(arrays, "dtype") else jax.tree.map(np.asarray, arrays)

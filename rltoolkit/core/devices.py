@@ -1,6 +1,8 @@
 """Splits each batch over the learner's devices, on one host or on several."""
 
 import functools
+import math
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -47,17 +49,18 @@ class Devices:
     With one device no array is moved.
 
     Args:
-        batch_size: The windows that this process gives to one update.
+        batch_sizes: The windows of each table that this process gives to one update.
     """
 
-    def __init__(self, batch_size: int) -> None:
-        local, self._batch_size = jax.local_device_count(), batch_size
-        if jax.process_count() > 1 and batch_size % local:
-            raise InputError(
-                f"Each learner's share of a batch, {batch_size}, does not divide among its {local} devices. "
-                f"Make batch_size a multiple of {jax.device_count()}."
-            )
-        usable = max(count for count in range(1, local + 1) if batch_size % count == 0)
+    def __init__(self, batch_sizes: Sequence[int]) -> None:
+        local, self._process, self._num_processes = jax.local_device_count(), jax.process_index(), jax.process_count()
+        for size in batch_sizes:
+            if jax.process_count() > 1 and size % local:
+                raise InputError(
+                    f"Each learner's share of a batch, {size}, does not divide among its {local} devices. "
+                    f"Make batch_size a multiple of {jax.device_count()}."
+                )
+        usable = max(count for count in range(1, local + 1) if math.gcd(*batch_sizes) % count == 0)
         devices = sorted(jax.devices(), key=lambda device: device.process_index)[: usable * jax.process_count()]
         self.count, self._mesh = len(devices), Mesh(np.array(devices), ("batch",))
 
@@ -85,8 +88,8 @@ class Devices:
 
     def own_share(self, values: Array) -> np.ndarray:
         """Of a result [updates, whole batch], the columns for the windows that this process gave."""
-        start = jax.process_index() * self._batch_size
-        return np.asarray(values)[:, start : start + self._batch_size]
+        size = values.shape[1] // self._num_processes
+        return np.asarray(values)[:, self._process * size : (self._process + 1) * size]
 
     def _place(self, arrays: Tree, partition: PartitionSpec) -> Tree:
         if self.count == 1:

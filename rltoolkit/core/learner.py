@@ -1,28 +1,30 @@
-"""The one learner, which applies every agent's updates and lets no non-finite one through."""
+"""The learner: `learn_step` compiled, so that one call makes several updates and no non-finite one is kept."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from rltoolkit.core.devices import Devices
+from rltoolkit.core.learning import is_finite, learn_step
 from rltoolkit.core.model import Model
-from rltoolkit.core.protocol import Context
-from rltoolkit.core.xla import compiler, jax_utils
-from rltoolkit.errors import InputError
-from rltoolkit.replay import Prioritized, Queue
+from rltoolkit.core.protocol import Context, Update, context_at
+from rltoolkit.core.xla import compiler, keys, ops
+from rltoolkit.core.xla.packing import Packed, pack
 from rltoolkit.replay.rows import Sample, assemble, columns
 from rltoolkit.specs import Array, Tree
+
+_Columns = dict[str, dict[str, Array]]  # by table and then by field, as `columns` gives them
 
 
 class Learned(NamedTuple):
     """All that learning has produced so far. It is never changed in place, so other threads may read it."""
 
-    state: Tree
-    key_data: Array
+    state: Tree  # the agent's
+    key_data: Array  # the random key for the next update, as plain numbers
     version: int = 0  # learner steps that changed the state
     gradient_steps: int = 0
     skipped: int = 0  # updates that were not finite
@@ -33,17 +35,33 @@ class Outcome(NamedTuple):
     """What one learner step reports."""
 
     metrics: dict[str, float]  # means over the updates applied, of the values that are finite
-    keys: np.ndarray  # of the windows with new priorities
-    priorities: np.ndarray
-    applied: list[bool]  # for each update
+    keys: np.ndarray  # [W] of the first table's windows that have new priorities
+    priorities: np.ndarray  # [W]
+    applied: list[bool]  # for each update, whether it was finite and so was kept
     lag: int  # versions since the oldest step in its batches, stale ones included
+
+
+class _Versions(NamedTuple):
+    """The arguments of `learn_step` that say which steps are stale."""
+
+    version: Array  # [] int32
+    valid_from: Array  # [] int32
+
+
+class _Report(NamedTuple):
+    """The scalars that one compiled call gives."""
+
+    finite: Array  # whether all of its updates may be kept
+    gradient_steps: Array
+    lag: Array  # the largest
+    metrics: dict[str, Array]  # means over its updates
 
 
 class _Result(NamedTuple):
     state: Tree
     key_data: Array
-    numbers: Array  # whether all is finite, the largest lag, then the metrics: one array is one transfer
-    priorities: Array
+    report: Packed  # a _Report
+    priorities: Array | None  # [updates, batch]
 
 
 class Learner:
@@ -52,132 +70,135 @@ class Learner:
     Finiteness is checked once for the whole call. Only if that fails are the updates made again one by one,
     to drop the bad ones and keep the rest.
 
+    Args:
+        model: The agent and its networks.
+        batch_size: The windows of the first table that this process gives to each update. Any further table's own
+            `batch_size` is shared equally among the processes.
+        seed: For the first state, and for the agent's random keys.
+
     Attributes:
         learned: It may be swapped for another, which then shares the compiled code.
         devices: Where `learned` must be replicated.
     """
 
     def __init__(self, model: Model, batch_size: int, seed: int) -> None:
-        self._model, self._batch_size = model, batch_size
-        self._metric_names: list[str] = []
-        self._gradient_steps = 1
-        self.devices = Devices(batch_size)
-        self._init = compiler.in_background(
-            model.init, jax_utils.key_data(0), runs_once=True
-        )  # while the update is traced
+        self._model, self._first_table = model, next(iter(model.tables))
+        shares = {name: (table.batch_size or 0) // jax.process_count() for name, table in model.tables.items()}
+        self._batch_sizes = shares | {self._first_table: batch_size}
+        self.devices = Devices(list(self._batch_sizes.values()))
+        # This compiles while the update is traced.
+        self._init = compiler.in_background(self._first_state, keys.key_data(0), runs_once=True)
         self._traced_update = jax.jit(self._update)  # so that it is traced once
-        self._together = model.table.updates_per_step
-        if self._together > 1 and jax_utils.slow_in_loops(self._updates, *self._blank_arguments(1)):
-            self._together = 1
-        self._compiled: dict[int, Callable[..., _Result]] = {}
-        self._program(self._together)
+        self._updates_per_call = model.table.updates_per_step
+        if self._updates_per_call > 1 and ops.slow_in_loops(self._updates, *self._blank_arguments(1)):
+            self._updates_per_call = 1
+        self._programs: dict[int, Callable[..., _Result]] = {}
+        self._program(self._updates_per_call)
         self.learned = self.initial(seed)
 
     def initial(self, seed: int) -> Learned:
         """What there is before any learning."""
-        return Learned(
-            *self.devices.replicate((self._init(jax_utils.key_data([seed, 0])), jax_utils.key_data([seed, 1])))
-        )
+        return Learned(*self.devices.replicate((self._init(keys.key_data([seed, 0])), keys.key_data([seed, 1]))))
 
-    def step(self, sample: Sample, env_steps: int, progress: float) -> Outcome:
-        """Learns from `updates_per_step * batch_size` windows."""
+    def step(self, samples: Mapping[str, Sample], env_steps: int, progress: float) -> Outcome:
+        """Learns from `updates_per_step` batches of each table. `samples` holds them under the table's name."""
         state, key_data, version, gradient_steps, skipped, valid_from = self.learned
-        scalars = np.array([env_steps, progress, 0, 0], np.float32)
-        scalars.view(np.int32)[2:] = version, valid_from  # float32 could not hold every version
-        size = self._together * self._batch_size
-        parts = [slice(start, start + size) for start in range(0, len(sample.keys), size)]
+        versions = _Versions(np.int32(version), np.int32(valid_from))
+        window_keys = samples[self._first_table].keys.reshape(-1, self._batch_sizes[self._first_table])
+        calls = _split(range(len(window_keys)), self._updates_per_call)
         applied: list[bool] = []
-        numbers, keys, priorities = [], [sample.keys[:0]], [np.zeros(0, np.float32)]
-        while parts:
-            part = parts.pop(0)
-            updates = (part.stop - part.start) // self._batch_size
-            fields = self._batches(sample.rows[part], sample.heads[part], sample.probabilities[part])
-            result = self._program(updates)(state, key_data, fields, scalars)
-            reported = np.asarray(result.numbers)
-            if reported[0]:
+        reports: list[_Report] = []
+        new_keys, new_priorities = [window_keys[0, :0]], [np.zeros(0, np.float32)]
+        while calls:
+            updates = calls.pop(0)
+            context = context_at(env_steps, progress, gradient_steps)
+            result = self._program(len(updates))(state, key_data, self._columns(samples, updates), context, versions)
+            report = result.report.to_host()
+            if report.finite:
                 state, key_data = result.state, result.key_data
-                applied += [True] * updates
-                numbers.append(reported)
+                gradient_steps += int(report.gradient_steps)
+                applied += [True] * len(updates)
+                reports.append(report)
                 if result.priorities is not None:
-                    keys.append(sample.keys[part])
-                    priorities.append(self.devices.own_share(result.priorities).ravel())
-            elif updates == 1:
+                    new_keys.append(window_keys[updates.start : updates.stop].ravel())
+                    new_priorities.append(self.devices.own_share(result.priorities).ravel())
+            elif len(updates) == 1:
                 key_data = result.key_data
                 applied.append(False)
             else:
-                parts[:0] = [
-                    slice(start, start + self._batch_size) for start in range(part.start, part.stop, self._batch_size)
-                ]
+                calls = _split(updates, 1) + calls
 
-        gradient_steps += sum(applied) * self._gradient_steps
         skipped += applied.count(False)
         self.learned = Learned(state, key_data, version + any(applied), gradient_steps, skipped, valid_from)
-        means = zip(self._metric_names, np.mean(numbers, axis=0)[2:].tolist(), strict=True) if numbers else ()
-        metrics = {name: mean for name, mean in means if math.isfinite(mean)}
-        lag = int(max((reported[1] for reported in numbers), default=0))
-        return Outcome(metrics, np.concatenate(keys), np.concatenate(priorities), applied, lag)
+        lag = int(max((report.lag for report in reports), default=0))
+        return Outcome(_finite_means(reports), np.concatenate(new_keys), np.concatenate(new_priorities), applied, lag)
 
-    def _program(self, updates: int) -> Callable[..., _Result]:
-        if updates not in self._compiled:
-            self._compiled[updates] = compiler.in_background(self._updates, *self._blank_arguments(updates))
-        return self._compiled[updates]
+    def _program(self, count: int) -> Callable[..., _Result]:
+        """`_updates`, compiled for this many batches."""
+        if count not in self._programs:
+            self._programs[count] = compiler.in_background(self._updates, *self._blank_arguments(count))
+        return self._programs[count]
 
-    def _blank_arguments(self, updates: int) -> tuple[Any, ...]:
-        schema, count = self._model.row_format.schema, updates * self._batch_size
-        rows, heads = np.zeros((count, schema.length), schema.row), np.zeros(count, schema.head)
-        batches = self._batches(rows, heads, np.ones(count))
-        state, key_data = self.devices.replicated_shapes((self._model.state_shapes, jax_utils.key_data(0)))
-        return state, key_data, batches, np.zeros(4, np.float32)
+    def _blank_arguments(self, count: int) -> tuple[Tree, ...]:
+        samples = {
+            name: row_format.schema.blank_sample(count * self._batch_sizes[name])
+            for name, row_format in self._model.row_formats.items()
+        }
+        state, key_data = self.devices.replicated_shapes((self._model.state_shapes, keys.key_data(0)))
+        context = context_at(0, 0.0, 0)
+        return state, key_data, self._columns(samples, range(count)), context, _Versions(np.int32(0), np.int32(0))
 
-    def _batches(self, *parts: np.ndarray) -> dict[str, Array]:
-        """The fields of some windows, as [updates, batch, ...]."""
-        return self.devices.split(columns(*[part.reshape(-1, self._batch_size, *part.shape[1:]) for part in parts]))
+    def _columns(self, samples: Mapping[str, Sample], updates: range) -> _Columns:
+        """The batches for some of a step's updates, as arrays [updates, batch, ...]."""
+        by_table = {}
+        for name, size in self._batch_sizes.items():
+            parts = samples[name].rows, samples[name].heads, samples[name].probabilities
+            batches = [part.reshape(-1, size, *part.shape[1:])[updates.start : updates.stop] for part in parts]
+            by_table[name] = columns(*batches)
+        return self.devices.split(by_table)
 
-    def _updates(self, state: Tree, key_data: Array, batches: dict[str, Array], scalars: Array) -> _Result:
-        def update(state: Tree, inputs: tuple[dict[str, Array], Array]) -> tuple[Tree, Any]:
-            return self._traced_update(state, *inputs, scalars)
+    # The methods from here on are traced by JAX.
 
-        count = len(batches["probability"])
-        keys = jax.random.split(jax_utils.wrap_key(key_data), count + 1)
-        if count == 1:
-            state, outputs = update(state, jax.tree.map(lambda leaf: leaf[0], (batches, keys)))
-            values, lags, priorities = jax.tree.map(lambda leaf: leaf[None], outputs)
+    def _first_state(self, key_data: Array) -> Tree:
+        return self._model.init(keys.wrap_key(key_data))
+
+    def _updates(
+        self, state: Tree, key_data: Array, batches: _Columns, context: Context, versions: _Versions
+    ) -> _Result:
+        def update(carry: tuple[Tree, Array], inputs: tuple[_Columns, Array]) -> tuple[Tree, Tree]:
+            state, updates = carry
+            return self._traced_update(state, *inputs, context._replace(updates=updates), versions)
+
+        count = len(batches[self._first_table]["probability"])
+        new_keys, start = jax.random.split(keys.wrap_key(key_data), count + 1), (state, context.updates)
+        if count == 1:  # with no loop around it, which would slow some convolutions
+            (state, updates), outputs = update(start, jax.tree.map(lambda leaf: leaf[0], (batches, new_keys)))
+            packed, priorities = jax.tree.map(lambda leaf: leaf[None], outputs)
         else:
-            state, (values, lags, priorities) = jax.lax.scan(update, state, (batches, keys[:-1]))
-        # No other metric can spoil an update. But clipping can turn the gradient of an infinite loss into zeros.
-        loss = values[:, self._metric_names.index("loss")] if "loss" in self._metric_names else ()
-        finite = jax_utils.all_finite((state, loss, priorities))
-        means = values.mean(axis=0, where=jnp.isfinite(values))
-        numbers = jnp.concatenate([jnp.stack([finite, lags.max()]).astype(jnp.float32), means])
-        return self.devices.gather(_Result(state, jax.random.key_data(keys[-1]), numbers, priorities))
+            (state, updates), (packed, priorities) = jax.lax.scan(update, start, (batches, new_keys[:-1]))
 
-    def _update(self, state: Tree, fields: dict[str, Array], key: Array, scalars: Array) -> tuple[Tree, Any]:
-        model, sampler = self._model, self._model.table.sampler
-        version, valid_from = jax.lax.bitcast_convert_type(scalars[2:], jnp.int32)
-        batch = assemble(model.row_format, fields, jnp)
-        if isinstance(sampler, Queue):
-            batch = batch._replace(mask=batch.mask & (batch.version >= valid_from))
-        lag = jnp.where(batch.mask, version - batch.version, 0)
-        metrics = {"batch_lag": lag.sum() / jnp.maximum(batch.mask.sum(), 1)}
-        if isinstance(sampler, Queue):
-            fresh = batch.mask & (lag <= sampler.max_lag)
-            metrics["stale_fraction"] = (batch.mask & ~fresh).sum() / jnp.maximum(batch.mask.sum(), 1)
-            batch = batch._replace(mask=fresh)
-        result = model.agent.update(model.networks, state, batch, key, Context(scalars[0], scalars[1]))
-        if isinstance(sampler, Prioritized):
-            _check_priorities(result.priorities, batch.mask.shape[1])
-        metrics.update(result.metrics)
-        self._metric_names, self._gradient_steps = sorted(metrics), result.gradient_steps
-        values = jnp.stack([jnp.mean(metrics[name], dtype=jnp.float32) for name in self._metric_names])
-        if isinstance(sampler, Queue):  # with nothing to learn from, an optimiser's momentum would still move it
-            result = result._replace(state=jax_utils.where(batch.mask.any(), result.state, state))
-        return result.state, (values, lag.max(), result.priorities)
+        metrics = packed.unpack()
+        means = jax.tree.map(lambda values: values.mean(axis=0, where=jnp.isfinite(values)), packed).unpack()
+        del means["batch_lag_max"]
+        finite = is_finite(Update(state, metrics, priorities))
+        report = _Report(finite, updates - context.updates, metrics["batch_lag_max"].max(), means)
+        return self.devices.gather(_Result(state, jax.random.key_data(new_keys[-1]), pack(report), priorities))
+
+    def _update(
+        self, state: Tree, fields: _Columns, key: Array, context: Context, versions: _Versions
+    ) -> tuple[tuple[Tree, Array], tuple[Packed, Array | None]]:
+        """One pass of the loop: the next state and count of updates, and then the metrics and priorities."""
+        model = self._model
+        batch = model.as_declared({name: assemble(each, fields[name], jnp) for name, each in model.row_formats.items()})
+        update = learn_step(model, state, batch, key, context, **versions._asdict())
+        return (update.state, context.updates + update.gradient_steps), (pack(update.metrics), update.priorities)
 
 
-def _check_priorities(priorities: Array | None, batch_size: int) -> None:
-    if priorities is None or jnp.size(priorities) != batch_size:
-        found = "no priorities" if priorities is None else f"priorities of shape {jnp.shape(priorities)}"
-        raise InputError(
-            f"The agent's table is Prioritized, but its `update` returns {found}. Return one for each of the "
-            f"{batch_size} windows, as in Update(state, metrics, priorities), or use the sampler Uniform()."
-        )
+def _split(updates: range, size: int) -> list[range]:
+    return [updates[start : start + size] for start in range(0, len(updates), size)]
+
+
+def _finite_means(reports: list[_Report]) -> dict[str, float]:
+    names = reports[0].metrics if reports else ()
+    means = {name: sum(report.metrics[name] for report in reports) / len(reports) for name in names}
+    return {name: mean for name, mean in means.items() if math.isfinite(mean)}

@@ -2,81 +2,114 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from rltoolkit.core.actions import ActionCodec
-from rltoolkit.core.protocol import Agent, Context
+from rltoolkit.core.addon import sized_for
+from rltoolkit.core.protocol import Agent, Context, Networks
 from rltoolkit.core.tunable import Tunable
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.xla import keys
 from rltoolkit.errors import InputError
 from rltoolkit.networks import Torso
-from rltoolkit.replay import RowFormat
+from rltoolkit.replay import Batch, RowFormat, Table
 from rltoolkit.replay.rows import join_frames
+from rltoolkit.replay.table import named_tables
 from rltoolkit.specs import Array, ArraySpec, EnvironmentSpec, Step, Tree, zeros
 
-NetworkFactory = Callable[[EnvironmentSpec], Any]
+NetworkFactory = Callable[[EnvironmentSpec], Torso | Networks]
 
 
 class Model:
-    """Computes nothing when it is built, so the launcher can check a config with it.
+    """An agent bound to an env's spec. Building one computes nothing, so it is a cheap way to check that they fit.
 
     Args:
-        tuned: Hyperparameters that become part of the state.
+        agent: Any agent.
+        env_spec: What the env observes and accepts.
+        network_factory: Makes a `Torso`, or all of the networks, from the spec that the agent sees.
+        tuned: The names of hyperparameters that become part of the state, so that they can change during a run.
         num_slots: The env slots that it trains on, over all actors.
 
     Attributes:
+        agent: The agent as it is run: sized for `num_slots`, and in a `Tunable` if anything is tuned.
         env_spec: The env's own spec.
         spec: What the agent sees: stacked frames, and the actions of `codec`.
+        codec: Turns the agent's actions into the env's.
+        networks: What the agent's other methods are given.
+        tables: The agent's replay tables by name. A lone table is named `main`.
+        table: The first of them, which sets the pace of learning.
     """
 
     def __init__(
         self,
         agent: Agent,
         env_spec: EnvironmentSpec,
-        network_factory: NetworkFactory | None,
+        network_factory: NetworkFactory | None = None,
         tuned: Sequence[str] = (),
         num_slots: int = 1,
     ) -> None:
-        if hasattr(agent, "sized_for"):
-            agent = agent.sized_for(num_slots)
-        self.agent: Agent = Tunable(agent, list(tuned)) if tuned else agent
+        agent = sized_for(agent, num_slots)
+        self.agent: Agent = Tunable(agent, tuple(tuned)) if tuned else agent
         self.env_spec = env_spec
         self.codec = ActionCodec(env_spec.actions)
         self.spec = EnvironmentSpec(_stacked(env_spec), self.codec.specs)
         self.networks = _networks(agent, self.spec, network_factory)
-        self.table = agent.replay(self.spec)
+        declared = agent.replay(self.spec)
+        self.tables = named_tables(declared)
+        self.table = next(iter(self.tables.values()))
+        self._has_lone_table = isinstance(declared, Table)
 
-    def init(self, key_data: Array) -> Tree:
+    def init(self, key: Array) -> Tree:
         """The agent's first state."""
-        state = self.agent.init(self.networks, self.spec, jax_utils.wrap_key(key_data))
+        state = self.agent.init(self.networks, self.spec, key)
         # A weak dtype, from a Python number, would change in the first update and force a recompile.
         return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf, jax.numpy.result_type(leaf)), state)
 
     @functools.cached_property
     def state_shapes(self) -> Tree:
-        return jax.eval_shape(self.init, jax_utils.key_data(0))
+        """The state's tree, with the shape and dtype of each array."""
+        return jax.eval_shape(lambda key_data: self.init(keys.wrap_key(key_data)), keys.key_data(0))
 
     @functools.cached_property
     def policy_shapes(self) -> Tree:
+        """The policy's tree, with the shape and dtype of each array."""
         return jax.eval_shape(self.agent.policy, self.state_shapes)
 
     @functools.cached_property
-    def row_format(self) -> RowFormat:
-        def act(policy: Tree, key_data: Array, step: Step, context: Context) -> Any:
+    def row_formats(self) -> dict[str, RowFormat]:
+        """What each table stores, by name. The agent's `act` is traced to find its extras and its carry."""
+
+        def act(policy: Tree, key_data: Array, step: Step, context: Context) -> tuple[Tree, Tree, Tree]:
             carry = self.agent.initial_carry(self.networks, 1)
-            key = jax_utils.wrap_key(key_data)
+            key = keys.wrap_key(key_data)
             return self.agent.act(self.networks, policy, carry, step, key, context, evaluation=False)
 
-        context = Context(np.float32(0), np.float32(0), np.zeros(1, np.float32))
-        outputs = jax.eval_shape(act, self.policy_shapes, jax_utils.key_data(0), blank_step(self.spec, 1), context)
+        context = Context(np.float32(0), np.float32(0), np.zeros(1, np.float32), np.int32(0))
+        outputs = jax.eval_shape(act, self.policy_shapes, keys.key_data(0), blank_step(self.spec, 1), context)
         _, carry, extras = jax.tree.map(lambda leaf: ArraySpec(leaf.shape[1:], leaf.dtype), outputs)
-        return RowFormat(
-            dataclasses.replace(self.env_spec, actions=self.codec.specs), self.table.windows, extras, carry
-        )
+        stored = dataclasses.replace(self.env_spec, actions=self.codec.specs)
+        return {name: RowFormat(stored, table.windows, extras, carry) for name, table in self.tables.items()}
+
+    @property
+    def row_format(self) -> RowFormat:
+        """What the first table stores."""
+        return next(iter(self.row_formats.values()))
+
+    def as_declared(self, batches: Mapping[str, Batch]) -> Batch | dict[str, Batch]:
+        """A batch for each table, in the form that the agent's `update` takes: a lone table's batch has no name."""
+        return next(iter(batches.values())) if self._has_lone_table else dict(batches)
+
+    def by_table(self, batch: Batch | Mapping[str, Batch]) -> dict[str, Batch]:
+        """The inverse of `as_declared`, in the order of `tables`."""
+        if isinstance(batch, Batch) and self._has_lone_table:
+            return dict.fromkeys(self.tables, batch)
+        if isinstance(batch, Mapping) and not self._has_lone_table and batch.keys() == self.tables.keys():
+            return {name: batch[name] for name in self.tables}
+        needed = "one Batch" if self._has_lone_table else f"a dict with a Batch for each of {list(self.tables)}"
+        found = f"a dict with the keys {list(batch)}" if isinstance(batch, Mapping) else f"a {type(batch).__name__}"
+        raise InputError(f"The agent learns from {needed}, but got {found}. A table's RowFormat unpacks its samples.")
 
 
 def blank_step(spec: EnvironmentSpec, num_envs: int) -> Step:
@@ -86,6 +119,7 @@ def blank_step(spec: EnvironmentSpec, num_envs: int) -> Step:
 
 
 def _stacked(spec: EnvironmentSpec) -> Tree:
+    """The spec of the observations once their frames are stacked."""
     frame = spec.observations
     if spec.frame_stack == 1:
         return frame
@@ -95,7 +129,7 @@ def _stacked(spec: EnvironmentSpec) -> Tree:
     return ArraySpec(low.shape, frame.dtype, low, high, frame.discrete)
 
 
-def _networks(agent: Agent, spec: EnvironmentSpec, factory: NetworkFactory | None) -> Any:
+def _networks(agent: Agent, spec: EnvironmentSpec, factory: NetworkFactory | None) -> Networks:
     default = agent.networks(spec)  # refuses a spec that the agent cannot serve
     if factory is None:
         return default

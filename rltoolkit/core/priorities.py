@@ -1,15 +1,15 @@
 """Priorities that an actor gives its own new windows (Horgan et al., 2018)."""
 
-from typing import Any
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit.core.addon import priorities_method
 from rltoolkit.core.model import Model
-from rltoolkit.core.protocol import Context
-from rltoolkit.core.xla import compiler, jax_utils
-from rltoolkit.errors import InputError
+from rltoolkit.core.protocol import Context, context_at
+from rltoolkit.core.xla import compiler, keys
 from rltoolkit.replay.rows import Chunk, assemble, columns
 from rltoolkit.specs import Array, Tree
 
@@ -28,32 +28,27 @@ class InitialPriorities:
     """
 
     def __init__(self, model: Model, usual_windows: int, seed: int) -> None:
-        agent: Any = model.agent
-        if not hasattr(agent, "priorities"):
-            raise InputError(
-                f"{type(agent).__name__} asks for Prioritized(from_actor=True), but has no method "
-                "`priorities(networks, policy, batch, key, context)`. Add it, or leave from_actor unset."
-            )
+        method, row_format = priorities_method(model.agent), model.row_format
 
-        def priorities(policy: Tree, key_data: Array, fields: dict[str, Array], scalars: Array) -> tuple[Array, Array]:
-            next_key, key = jax.random.split(jax_utils.wrap_key(key_data))
-            batch, context = assemble(model.row_format, fields, jnp), Context(scalars[0], scalars[1])
-            return agent.priorities(model.networks, policy, batch, key, context), jax.random.key_data(next_key)
+        def priorities(policy: Tree, key_data: Array, fields: dict[str, Array], context: Context) -> tuple[Array, ...]:
+            next_key, key = jax.random.split(keys.wrap_key(key_data))
+            batch = assemble(row_format, fields, jnp)
+            return method(model.networks, policy, batch, key, context), jax.random.key_data(next_key)
 
-        schema = self._schema = model.row_format.schema
-        # A fraction of the usual chunk, so that one a little larger than usual costs only a little more.
-        size = self._size = max(1, min(-(-usual_windows // 3), _CALL_BYTES // (schema.length * schema.row.itemsize)))
-        self._key_data = jax_utils.key_data([seed, 1])
-        fields = columns(np.zeros((size, schema.length), schema.row), np.zeros(size, schema.head), np.ones(size))
-        arguments = model.policy_shapes, self._key_data, fields, np.zeros(2, np.float32)
-        self._compiled = compiler.in_background(priorities, *arguments)
+        schema = self._schema = row_format.schema
+        # A third of the usual chunk, so that one a little larger than usual costs only a little more.
+        self._size = max(1, min(math.ceil(usual_windows / 3), _CALL_BYTES // (schema.length * schema.row.itemsize)))
+        self._key_data = keys.key_data([seed, 1])
+        blank = schema.blank_sample(self._size)
+        fields, context = columns(blank.rows, blank.heads, blank.probabilities), context_at(0, 0.0, 0)
+        self._compiled = compiler.in_background(priorities, model.policy_shapes, self._key_data, fields, context)
 
-    def __call__(self, policy: Tree, chunk: Chunk, env_steps: int, progress: float) -> np.ndarray:
+    def __call__(self, policy: Tree, chunk: Chunk, env_steps: int, progress: float, updates: int = 0) -> np.ndarray:
         """One priority for each window of the chunk."""
-        rows, scalars, parts = chunk.dense(self._schema), np.array([env_steps, progress], np.float32), []
+        rows, context, parts = chunk.dense(self._schema), context_at(env_steps, progress, updates), []
         for start in range(0, len(rows), self._size):
             chosen = np.minimum(np.arange(start, start + self._size), len(rows) - 1)  # the last window is the padding
             fields = columns(rows.take(chosen, axis=0), chunk.heads.take(chosen), np.ones(self._size))
-            part, self._key_data = self._compiled(policy, self._key_data, fields, scalars)
+            part, self._key_data = self._compiled(policy, self._key_data, fields, context)
             parts.append(np.asarray(part))
         return np.concatenate(parts)[: len(rows)]

@@ -1,35 +1,49 @@
-"""What an agent is."""
+"""What an agent is. docs/new-agent.md shows a whole one."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from rltoolkit.replay import Batch, Table
+import numpy as np
+
+from rltoolkit.replay import Table
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
+
+Networks = Any  # whatever an agent's `networks` returns. Only that agent looks inside
 
 
 class Context(NamedTuple):
-    """Where the run stands, for schedules and for exploration that differs between actors."""
+    """Where the run stands, for schedules and for exploration that differs between env slots.
+
+    A schedule that follows `progress` or `updates` needs no env steps, so it also works on recorded data.
+    """
 
     env_steps: Array  # [] float32, over all actors. In `update`: those that the learner has caught up with
-    progress: Array  # [] float32, env_steps as a fraction of the run
+    progress: Array  # [] float32 in [0, 1]: how much of the run's budget is spent, whatever that budget counts
     rank: Array = 0.0  # [B] float32 in `act`: each slot's place in [0, 1] among all the run's slots
+    updates: Array = 0  # [] int32: the sum of `Update.gradient_steps` so far, which the logs call `learner_steps`
+
+
+def context_at(env_steps: int, progress: float, updates: int = 0) -> Context:
+    """A context of NumPy scalars, which have the same dtypes in every call of a compiled function."""
+    return Context(np.float32(env_steps), np.float32(progress), updates=np.int32(updates))
 
 
 class Update(NamedTuple):
     """The result of learning from one batch."""
 
-    state: Any
-    metrics: Mapping[str, Array]  # scalars
-    priorities: Array | None = None  # [N], for prioritised replay
-    gradient_steps: int = 1  # a Python int
+    state: Tree  # with the structure, shapes and dtypes of the state before
+    metrics: Mapping[str, Array]  # scalars to log. An update is skipped if the one named `loss` is not finite
+    priorities: Array | None = None  # [N] for the windows of a prioritised table
+    gradient_steps: int = 1  # how many this update made
 
 
 @runtime_checkable
 class Agent(Protocol):
-    """A frozen dataclass of hyperparameters, with pure functions.
+    """A frozen dataclass of hyperparameters, with pure methods.
 
     An agent sees frames already stacked, discrete actions that count from 0, and bounded continuous actions
-    in [-1, 1]. All its methods but `networks` and `replay` are traced by JAX.
+    in [-1, 1]. All its methods but `networks` and `replay` are traced by JAX. To change a part of another agent,
+    subclass that agent, or hold it in an `AddOn`.
 
     These members are optional:
         `priorities(networks, policy, batch, key, context)` gives [N] priorities for new windows. An agent whose
@@ -40,24 +54,28 @@ class Agent(Protocol):
         `exploration_settings` names the hyperparameters that a population tunes only when asked to.
     """
 
-    def networks(self, spec: EnvironmentSpec, torso: Any = None) -> Any:
+    def networks(self, spec: EnvironmentSpec, torso: Any = None) -> Networks:
         """The default networks, on the user's `Torso` if there is one. Refuses a spec that it cannot serve."""
 
-    def replay(self, spec: EnvironmentSpec) -> Table:
-        """The replay that it learns from."""
+    def replay(self, spec: EnvironmentSpec) -> Table | Mapping[str, Table]:
+        """The table that it learns from, or several by name.
 
-    def init(self, networks: Any, spec: EnvironmentSpec, key: Array) -> Any:
-        """All that learning changes: a tree of arrays, which is what a checkpoint holds."""
+        Every table gets every env step. The first sets the pace of learning, and only it may have priorities.
+        A `Queue` must be the only table.
+        """
 
-    def policy(self, state: Any) -> Tree:
+    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> Tree:
+        """The first state: a tree of all the arrays that learning changes. A checkpoint holds it."""
+
+    def policy(self, state: Tree) -> Tree:
         """The part of the state that acting needs, normalisers included."""
 
-    def initial_carry(self, networks: Any, batch_size: int) -> Tree:
-        """Each slot's memory [B, ...] at the start of an episode, or `()`."""
+    def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
+        """Each slot's recurrent state [B, ...] at the start of an episode, or `()`."""
 
     def act(
         self,
-        networks: Any,
+        networks: Networks,
         policy: Tree,
         carry: Tree,
         step: Step,
@@ -68,5 +86,5 @@ class Agent(Protocol):
     ) -> tuple[Tree, Tree, Tree]:
         """The actions [B, ...], the next carry, and extras [B, ...] to store beside the actions."""
 
-    def update(self, networks: Any, state: Any, batch: Batch, key: Array, context: Context) -> Update:
-        """Learns from one batch."""
+    def update(self, networks: Networks, state: Tree, batch: Tree, key: Array, context: Context) -> Update:
+        """Learns from one `Batch`. If `replay` named its tables, `batch` is a dict with a `Batch` under each name."""

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+from rltoolkit.core.xla import settings
 from rltoolkit.errors import InputError, RunError
 from rltoolkit.experiments import launchers, preflight, session
 from rltoolkit.experiments.config import ExperimentConfig
@@ -33,7 +34,7 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
         RunError: The run could not go on. An exception from your own code is raised as it is.
         KeyboardInterrupt: Ctrl-C, after a checkpoint. SIGTERM raises SystemExit likewise.
     """
-    with _guarded() as stack:
+    with _guarded() as stack, settings.for_run():
         config, plan = _plan(config, overwrite, LOCAL)
         plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
         with session.native_output(plan, hide=plan.replay == "reverb"):

@@ -11,7 +11,8 @@ import tree
 from rltoolkit.agents import Agent, registry
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model, NetworkFactory
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import from_named_arrays, named_arrays
+from rltoolkit.core.xla import settings
 from rltoolkit.environments import fitting, masks
 from rltoolkit.errors import InputError
 from rltoolkit.nodes import evaluation
@@ -55,6 +56,7 @@ class Policy:
         return actor
 
 
+@settings.for_run()
 def load_policy(
     workdir: str | os.PathLike[str],
     *,
@@ -107,14 +109,13 @@ def load_policy(
         member = saved.counters["best_member"] if checkpoint == "last" else 0  # a best checkpoint holds one policy
     arrays = saved.read(checkpoints.part_of(member, "policy"))
     saved_shapes, shapes = [
-        {name: list(a.shape) for name, a in each.items()}
-        for each in (arrays, jax_utils.named_arrays(model.policy_shapes))
+        {name: list(a.shape) for name, a in each.items()} for each in (arrays, named_arrays(model.policy_shapes))
     ]
     if mismatches := records.differences(saved_shapes, shapes):
         raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
     network_probe.check(agent, model.env_spec, network_factory, record)
     steps = saved.counters["actor_steps"]
-    parameters = jax_utils.from_named_arrays(model.policy_shapes, arrays)
+    parameters = from_named_arrays(model.policy_shapes, arrays)
     return Policy(model, parameters, steps // members, min(1.0, steps / record["max_num_actor_steps"]), seed)
 
 

@@ -14,8 +14,7 @@ import cloudpickle
 
 from rltoolkit.errors import InputError, NoAnswerError, RunError
 from rltoolkit.launch.graph import Limits, Node, NodeSpec, Status, Waiting
-from rltoolkit.launch.watchdog import is_compiling
-from rltoolkit.system import clock, janitor
+from rltoolkit.system import clock, compiling, janitor
 
 # Sends a request to one node and returns its reply. Raises TimeoutError if none comes in so many seconds, and
 # ConnectionError if the node goes away during the call.
@@ -180,7 +179,7 @@ class Host:
 
     def _health(self) -> Health:
         started, seconds = self._built.is_set(), clock.now() - self.since
-        patient = not started or (seconds > 0.5 and is_compiling(sys._current_frames().get(self._thread)))
+        patient = not started or (seconds > 0.5 and compiling.is_compiling(self._thread))
         if started:
             self._seen_built.set()
         if started and patient:

@@ -12,29 +12,16 @@ from typing import Any
 
 from rltoolkit.errors import RunError
 from rltoolkit.launch.graph import Limits
+from rltoolkit.system import compiling
 
 _NATIVE_SECONDS = 5.0
 _DEBUGGERS = ("bdb", "pdb", "_pydevd_bundle", "pydevd", "debugpy", "ipdb", "pudb")
-_COMPILER = ("jax._src.compiler", "jax._src.interpreters", "jax._src.stages")
 
 
 def inside(frame: FrameType | None, modules: tuple[str, ...]) -> bool:
     """Whether the stack passes through any of these modules or packages."""
     prefixes = tuple(f"{module}." for module in modules)
     return any(f"{f.f_globals.get('__name__')}.".startswith(prefixes) for f, _ in traceback.walk_stack(frame))
-
-
-def is_compiling(frame: FrameType | None) -> bool:
-    """A compile gets the start-up deadline, whenever it happens."""
-    compilers = {
-        "compile",
-        "compile_or_get_cached",
-        "lower",
-        "trace_to_jaxpr_dynamic",
-        "lower_sharding_computation",
-    }
-    names = {f.f_code.co_name for f, _ in traceback.walk_stack(frame)}
-    return "wait_for_compile" in names or (inside(frame, _COMPILER) and bool(names & compilers))
 
 
 def describe_hang(name: str, seconds: float, starting: bool, stack: str) -> str:
@@ -79,7 +66,7 @@ class Watchdog:
         while not self._closed.wait(tick):
             # Ticks are counted, not the clock read, so that time spent suspended by Ctrl-Z is no hang.
             frame = sys._current_frames()[main]
-            starting = self._starting or is_compiling(frame)
+            starting = self._starting or compiling.is_compiling(main)  # a compile gets the start-up limit
             seconds = seconds + tick if watched == (self._steps, starting) and not inside(frame, _DEBUGGERS) else 0.0
             watched = self._steps, starting
             if seconds >= (self._limits.startup_timeout if starting else self._limits.stall_timeout):

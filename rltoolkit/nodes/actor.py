@@ -6,6 +6,7 @@ from typing import Any
 
 from rltoolkit.core.model import Model
 from rltoolkit.core.priorities import InitialPriorities
+from rltoolkit.core.xla import settings
 from rltoolkit.environment_loop import EnvironmentLoop, Episode
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments.factories import make_batch
@@ -49,6 +50,7 @@ def make_environment(
 class ActorNode:
     """`policies` is the learner, or the inference node if there is one."""
 
+    @settings.for_run()
     def __init__(
         self, config: ExperimentConfig, plan: Plan, index: int, coordinator: Any, policies: Any, shard: Any
     ) -> None:
@@ -76,7 +78,7 @@ class ActorNode:
             self._seating = Seating(self._players, rules, self._env, others[0])
         adder: Any = self._seating or self._adders[0]
         self._loop = EnvironmentLoop(self._env, self._seating or self._players[0], adder)
-        self._loop._reset()  # a slow first reset is start-up, not a hang
+        self._loop.reset()  # a slow first reset is start-up, not a hang
         self._turn: Turn | None = None
         self._slices = 0
         self._episodes: list[EpisodeReport] = []
@@ -133,7 +135,7 @@ class ActorNode:
         started = time.perf_counter()
         for adder in self._adders:
             adder.flush()
-        seconds = {**self._loop._take_seconds(), "replay": time.perf_counter() - started}
+        seconds = {**self._loop.take_seconds(), "replay": time.perf_counter() - started}
         inserted, versions = [adder.inserted for adder in self._adders], [each.version for each in self._players]
         unseen = self._seating.unseen if self._seating else set()
         report = ActorReport(

@@ -1,6 +1,5 @@
 """One evaluation of a fixed policy, and the ways in which a stochastic policy may play it."""
 
-import dataclasses
 import math
 import statistics
 import time
@@ -10,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rltoolkit.adders.validation import Order, step_contents
+from rltoolkit.core.addon import with_values
 from rltoolkit.environment_loop import BatchedActor
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments.games import Game, Games
@@ -28,7 +28,7 @@ def in_mode(agent: Any, mode: str | None) -> Any:
     """The agent as it acts in this mode. A `greedy_evaluation` that the user has set holds."""
     if mode is None or mode not in modes(agent):
         return agent
-    return dataclasses.replace(agent, greedy_evaluation=mode == GREEDY)
+    return with_values(agent, {"greedy_evaluation": mode == GREEDY})
 
 
 def better_mode(scores: Mapping[str | None, Score]) -> str | None:

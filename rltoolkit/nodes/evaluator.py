@@ -7,7 +7,8 @@ import numpy as np
 
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import named_arrays
+from rltoolkit.core.xla import settings
 from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Status, Waiting
 from rltoolkit.nodes.actor import SLICE_SECONDS, make_environment
@@ -21,6 +22,7 @@ from rltoolkit.seeding import seeds
 class EvaluatorNode:
     """A stochastic policy plays each evaluation twice: greedily, and by sampling."""
 
+    @settings.for_run()
     def __init__(self, config: ExperimentConfig, plan: Plan, coordinator: Any, learner: Any) -> None:
         self._config, self._coordinator = config, coordinator
         num_envs = min(plan.num_envs, config.eval_episodes)
@@ -45,7 +47,7 @@ class EvaluatorNode:
         if not all(evaluation.advance(SLICE_SECONDS) for evaluation in self._evaluations.values()):
             return Status.DONE if self._coordinator.is_ending() else Status.WORKING
         scores = {mode: evaluation.score() for mode, evaluation in self._evaluations.items()}
-        policy = jax.device_get(jax_utils.named_arrays(self._follower.actor.policy))
+        policy = jax.device_get(named_arrays(self._follower.actor.policy))
         self._coordinator.evaluator_turn(EvaluatorReport(self._turn, scores, better_mode(scores), policy))
         self._turn = None
         return Status.WORKED

@@ -8,7 +8,8 @@ import tree
 
 from rltoolkit.arrays import take_slots
 from rltoolkit.core.model import Model, blank_step
-from rltoolkit.environment_loop import Decision
+from rltoolkit.core.xla import settings
+from rltoolkit.environment_loop import Choice
 from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Waiting
 from rltoolkit.nodes.follower import Follower, for_all_players
@@ -21,6 +22,7 @@ from rltoolkit.specs import IDLE, Step
 class InferenceNode:
     """It keeps every slot's carry and frames, so a request holds one observation for each slot."""
 
+    @settings.for_run()
     def __init__(self, config: ExperimentConfig, plan: Plan, coordinator: Any, learner: Any) -> None:
         model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
         player_seeds = seeds(config.seed, "inference", coordinator.join("inference"), plan.rules.players)
@@ -33,7 +35,7 @@ class InferenceNode:
     def close(self) -> None:
         """It holds nothing."""
 
-    def decide(self, actor: int, player: int, step: Step, turn: Turn | None) -> tuple[int, Decision]:
+    def decide(self, actor: int, player: int, step: Step, turn: Turn | None) -> tuple[int, Choice]:
         """The policy's version, and its decision. An actor sends its turn with the first request of that turn."""
         return self._batchers[player].decide(actor, step, turn)
 
@@ -44,11 +46,11 @@ class _Batcher:
     def __init__(self, plan: Plan, player: int, follower: Follower) -> None:
         self._plan, self._player, self._follower, self._lanes = plan, player, follower, plan.lanes(player)
         self._batch = blank_step(plan.spec, plan.num_actors * self._lanes)
-        self._waiting: dict[int, tuple[Step, concurrent.futures.Future[tuple[int, Decision]]]] = {}
+        self._waiting: dict[int, tuple[Step, concurrent.futures.Future[tuple[int, Choice]]]] = {}
         self._changed = threading.Condition()
 
-    def decide(self, actor: int, step: Step, turn: Turn | None) -> tuple[int, Decision]:
-        answer: concurrent.futures.Future[tuple[int, Decision]] = concurrent.futures.Future()
+    def decide(self, actor: int, step: Step, turn: Turn | None) -> tuple[int, Choice]:
+        answer: concurrent.futures.Future[tuple[int, Choice]] = concurrent.futures.Future()
         with self._changed:
             if turn:
                 self._follower.follow(self._player, turn)
@@ -92,7 +94,7 @@ class Remote:
     def follow(self, player: int, turn: Turn) -> None:
         self._player, self._news, self.version = player, turn, max(self.version, turn.players[player].version)
 
-    def decide(self, step: Step) -> Decision:
+    def decide(self, step: Step) -> Choice:
         self.version, decision = self._inference.decide(self._actor, self._player, step, self._news)
         self._news = None
         return decision

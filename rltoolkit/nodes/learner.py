@@ -10,8 +10,9 @@ import numpy as np
 
 from rltoolkit.core.learner import Learned, Learner
 from rltoolkit.core.model import Model
+from rltoolkit.core.named_arrays import from_named_arrays, named_arrays
 from rltoolkit.core.tunable import Tuned
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.xla import settings
 from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Status, Waiting
 from rltoolkit.nodes import learner_group
@@ -45,6 +46,7 @@ def _load(version: int, data: bytes) -> Published:
 class LearnerNode:
     """Players share one compiled update. Several learner nodes hold the same state, and each gives part of a batch."""
 
+    @settings.for_run()
     def __init__(self, config: ExperimentConfig, plan: Plan, index: int, coordinator: Any, shards: list[Any]) -> None:
         self._plan, self._index, self._coordinator = plan, index, coordinator
         if plan.num_learners > 1:
@@ -81,7 +83,7 @@ class LearnerNode:
     def snapshot(self, player: int) -> LearnerSnapshot:
         learned = self._learned[player]
         saved = self._learner.devices.local(_saved_part(learned))
-        parts = [jax_utils.named_arrays(saved), jax_utils.named_arrays(self._model.agent.policy(saved["state"]))]
+        parts = [named_arrays(saved), named_arrays(self._model.agent.policy(saved["state"]))]
         return LearnerSnapshot(_counts(learned), *jax.device_get(parts))
 
     def copy(self, order: Copy) -> int:
@@ -96,7 +98,7 @@ class LearnerNode:
         saved = self._coordinator.restore_learner(player)
         if not isinstance(saved, LearnerSnapshot):
             return fresh._replace(state=self._with_values(fresh.state, saved))
-        restored = self._learner.devices.replicate(jax_utils.from_named_arrays(_saved_part(fresh), dict(saved.state)))
+        restored = self._learner.devices.replicate(from_named_arrays(_saved_part(fresh), dict(saved.state)))
         return Learned(restored["state"], restored["key"], *saved.counts)
 
     def _with_values(self, state: Tree, values: dict[str, float]) -> Tree:
@@ -110,7 +112,7 @@ class LearnerNode:
         sample = replay.sample(self._plan.learner_windows // self._plan.num_learners)
         sampled = time.perf_counter()
         self._learner.learned = self._learned[member]
-        outcome = self._learner.step(sample, turn.env_steps, turn.progress)
+        outcome = self._learner.step(dict.fromkeys(self._model.tables, sample), turn.env_steps, turn.progress)
         self._keep(member, self._learner.learned)
         learned = time.perf_counter()
         if len(outcome.keys):

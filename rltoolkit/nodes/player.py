@@ -8,7 +8,7 @@ import numpy as np
 from rltoolkit.adders import Adder
 from rltoolkit.core.model import Model
 from rltoolkit.core.priorities import InitialPriorities
-from rltoolkit.environment_loop import Decision
+from rltoolkit.environment_loop import Choice
 from rltoolkit.nodes.messages import Turn
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.population.rules import reward_weights
@@ -50,7 +50,7 @@ class Player:
         self._turn, self.reward_weights = turn, turn.players[self._index].reward_weights
         self._policy.follow(self._index, turn)
 
-    def decide(self, step: Step) -> Decision:
+    def decide(self, step: Step) -> Choice:
         decision = self._policy.decide(step)
         if self.adder:
             self.adder.version = self._policy.version

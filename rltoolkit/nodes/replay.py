@@ -82,7 +82,7 @@ class ReplayNode:
             table.clear()
 
     def start_export(self, member: int) -> None:
-        self._export = (self._servers or self._tables)[member]._export()
+        self._export = (self._servers or self._tables)[member].export()
         self._prepare_chunk()
 
     def next_export(self) -> Chunk | Status:

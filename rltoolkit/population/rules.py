@@ -5,8 +5,8 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from rltoolkit.core import addon
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.fields import described_fields
 from rltoolkit.population.ranges import Range
 from rltoolkit.settings import Settings
 
@@ -109,11 +109,11 @@ def _weight(text: str) -> tuple[str, float]:
 
 
 def _ranges(entries: tuple[str, ...] | None, agent: Any, weights: Mapping[str, float]) -> dict[str, Range]:
-    fields = described_fields(agent)
+    fields = addon.hyperparameters(agent)
     declared = {name: about.tune for name, about in fields.items() if about.tune and getattr(agent, name) is not None}
     ranges = {}
     # Members are ranked by their training episodes, in which exploring costs. Selection would only shrink it.
-    by_default = [name for name in declared if name not in getattr(agent, "exploration_settings", ())]
+    by_default = [name for name in declared if name not in addon.exploration_settings(agent)]
     for entry in by_default if entries is None else entries:
         name, *numbers = entry.removeprefix("agent.").split(":")
         if name not in declared and name not in weights:
@@ -125,7 +125,7 @@ def _ranges(entries: tuple[str, ...] | None, agent: Any, weights: Mapping[str, f
         if allowed.low >= allowed.high:
             raise InputError(f"The range {entry!r} is empty. Make LOW less than HIGH, or leave {name} out of tune.")
         for end in allowed if name in declared else ():
-            dataclasses.replace(agent, **{name: end})  # refuses a value that the agent does not allow
+            addon.with_values(agent, {name: end})  # refuses a value that the agent does not allow
         ranges[name] = allowed
     return ranges
 

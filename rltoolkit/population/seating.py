@@ -6,7 +6,7 @@ import numpy as np
 import tree
 
 from rltoolkit.arrays import take_slots
-from rltoolkit.environment_loop import Decision
+from rltoolkit.environment_loop import Choice
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments.games import Game, Games
 from rltoolkit.nodes.player import Player
@@ -36,7 +36,7 @@ class Seating:
         self._slots = [np.full(player.lanes, _EMPTY) for player in players]
         self._played = self._rng.random(len(players))  # steps; the fractions break ties
         self._views: list[Step] = []
-        self._decisions: dict[int, Decision] = {}  # each player's latest
+        self._decisions: dict[int, Choice] = {}  # each player's latest
         self._movers: list[int] = []
         self._newly_seated: list[int] = []
         self._action = zeros(env.spec.actions, env.num_envs + 1)
@@ -48,7 +48,7 @@ class Seating:
             if player.adder:
                 player.adder.add_first(view)
 
-    def decide(self, step: Step) -> Decision:
+    def decide(self, step: Step) -> Choice:
         for index in self._movers if self._decisions else range(len(self._players)):
             decision = self._decisions[index] = self._players[index].decide(self._views[index])
             for batch, chosen in zip(tree.flatten(self._action), tree.flatten(decision.env_action), strict=True):
@@ -57,7 +57,7 @@ class Seating:
             slot = self._newly_seated.pop()
             player = self.owners[slot][0]
             self.owners[slot] = player, self._players[player].version
-        return Decision(tree.map_structure(lambda leaf: leaf[:-1].copy(), self._action), ())
+        return Choice(tree.map_structure(lambda leaf: leaf[:-1].copy(), self._action), ())
 
     def add(self, action: Tree, step: Step, extras: Tree, carry: Tree) -> None:
         """Each adder gets its own player's decision, and only the step from here."""

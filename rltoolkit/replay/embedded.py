@@ -41,10 +41,9 @@ class EmbeddedReplay:
         """Draws `count` windows. It never waits: too few windows is an error."""
         with self._lock:
             size, capacity = self.size(), self._table.capacity
-            if size < (count if self._table.is_queue else 1):
-                raise RunError(f"Cannot sample {count} windows from a replay table that holds {size}.")
+            self._table.check_can_sample(count, size)
             probabilities = np.full(count, 1 / size)
-            if self._table.is_queue:
+            if self._table.sampler.draws_once:
                 keys = np.arange(self._oldest, self._oldest + count)
             elif self._tree:
                 cells, probabilities = self._tree.draw(count, self._rng)
@@ -53,7 +52,7 @@ class EmbeddedReplay:
                 keys = self._rng.integers(self._oldest, self._next, count)
             cells = keys % capacity
             rows, heads = self._pool.get(self._windows.take(cells, axis=0)), self._heads.take(cells)
-            if self._table.is_queue:
+            if self._table.sampler.draws_once:
                 self._evict(count)
         return Sample(rows, heads, keys.astype(np.uint64), probabilities)
 
@@ -69,7 +68,7 @@ class EmbeddedReplay:
         with self._lock:
             self._evict(self.size())
 
-    def _export(self) -> Iterator[Chunk]:
+    def export(self) -> Iterator[Chunk]:
         """The windows held at the first `next`, oldest first. Other calls can go on meanwhile."""
         with self._lock:
             cells = np.arange(self._oldest, self._next) % self._table.capacity
@@ -125,7 +124,7 @@ class _Writer:
         replay, pool = self._replay, self._replay._pool
         priorities = None if chunk.priorities is None else checked(chunk.priorities)
         with replay._lock:
-            if replay._table.is_queue and replay.size() + len(chunk.windows) > replay._table.capacity:
+            if replay._table.sampler.draws_once and replay.size() + len(chunk.windows) > replay._table.capacity:
                 raise RunError(f"The queue is full at {replay._table.capacity} windows. Sample from it first.")
             places = pool.add(chunk.rows) if chunk.row_ids is None else self._share(chunk, chunk.row_ids)
             replay._insert(np.append(places, 0)[chunk.windows], chunk.heads, priorities)  # PAD picks the 0

@@ -39,9 +39,14 @@ class Schema(NamedTuple):
         row["step_type"] = IDLE
         return row
 
+    def blank_sample(self, count: int) -> "Sample":
+        """`count` windows of zeros, to compile a function with."""
+        rows, heads = np.zeros((count, self.length), self.row), np.zeros(count, self.head)
+        return Sample(rows, heads, np.zeros(count, np.uint64), np.ones(count))
+
     def shares_rows(self, table: Table) -> bool:
         """Whether overlapping windows are large enough that storing a row once beats packing them whole."""
-        return self.row.itemsize >= 1024 and not table.is_queue and not isinstance(table.windows, Unrolls)
+        return self.row.itemsize >= 1024 and not table.sampler.draws_once and not isinstance(table.windows, Unrolls)
 
 
 class Chunk(NamedTuple):

@@ -1,9 +1,11 @@
 """How an agent declares the replay that it needs."""
 
 import dataclasses
+import re
+from collections.abc import Mapping
 from typing import ClassVar
 
-from rltoolkit.errors import InputError
+from rltoolkit.errors import InputError, RunError
 from rltoolkit.fields import Checked, param
 
 
@@ -64,26 +66,47 @@ class Unrolls(Checked):
 Windows = Transitions | Sequences | Episodes | Unrolls
 
 
+# A sampler says how windows are drawn. Each has these attributes, so that other code need not ask for its class:
+#   draws_once: a window leaves the table when it is drawn, and never before.
+#   has_priorities: the agent's `update` gives each window a new priority.
+#   from_actor: a new window gets its first priority from the agent.
+#   max_lag: steps whose policy is more than this many updates old are masked. None for no limit.
+
+
 @dataclasses.dataclass(frozen=True)
 class Uniform:
     """Draws every window equally often, with replacement."""
+
+    draws_once: ClassVar[bool] = False
+    has_priorities: ClassVar[bool] = False
+    from_actor: ClassVar[bool] = False
+    max_lag: ClassVar[None] = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Prioritized(Checked):
     """Draws windows in proportion to priority ** exponent (Schaul et al., 2016)."""
 
-    exponent: float = param(0.6, "0 is uniform; 1 is proportional.", low=0)
+    exponent: float = param(0.6, "How much priorities count: 0 draws uniformly, and 1 in proportion to them.", low=0)
     from_actor: bool = param(
         False, "New windows get the agent's `priorities`, rather than the largest priority seen so far."
     )
+    draws_once: ClassVar[bool] = False
+    has_priorities: ClassVar[bool] = True
+    max_lag: ClassVar[None] = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Queue(Checked):
-    """Gives out each window once, oldest first."""
+    """Gives out each window once, oldest first. On-policy agents learn from one."""
 
     max_lag: int = param(0, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
+    draws_once: ClassVar[bool] = True
+    has_priorities: ClassVar[bool] = False
+    from_actor: ClassVar[bool] = False
+
+
+Sampler = Uniform | Prioritized | Queue
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -94,7 +117,7 @@ class Table(Checked):
     """
 
     windows: Windows = dataclasses.field(default_factory=Transitions)
-    sampler: Uniform | Prioritized | Queue = dataclasses.field(default_factory=Uniform)
+    sampler: Sampler = dataclasses.field(default_factory=Uniform)
     batch_size: int | None = param(None, "Windows in an update. None: one from each env slot of the run.", low=1)
     capacity: int = param(100_000, "The oldest window is evicted beyond this.", low=1)
     min_size: int = param(0, "Windows inserted before learning starts.", low=0)
@@ -108,7 +131,7 @@ class Table(Checked):
                 "Table.windows must be Transitions(...), Sequences(...), Episodes(...) or Unrolls(...), "
                 f"but it is {self.windows!r}."
             )
-        if not isinstance(self.sampler, Uniform | Prioritized | Queue):
+        if not isinstance(self.sampler, Sampler):
             raise InputError(f"Table.sampler must be Uniform(), Prioritized() or Queue(), but it is {self.sampler!r}.")
         if self.min_size > self.capacity:
             raise InputError(
@@ -123,4 +146,53 @@ class Table(Checked):
 
     @property
     def is_queue(self) -> bool:
+        """Whether learning is on-policy, so that actors must keep in step with the learner."""
         return isinstance(self.sampler, Queue)
+
+    def check_can_sample(self, count: int, size: int) -> None:
+        """Raises unless `count` windows can be drawn from this table while it holds `size`."""
+        if size < (count if self.sampler.draws_once else 1):
+            raise RunError(f"Cannot sample {count} windows from a replay table that holds {size}.")
+
+
+def named_tables(declared: Table | Mapping[str, Table]) -> dict[str, Table]:
+    """What an agent's `replay` returned, by name. A lone table is named `main`.
+
+    Every table gets every env step, and each update gets a batch from each. The first table sets the pace of
+    learning, and only it may have priorities.
+    """
+    tables = {"main": declared} if isinstance(declared, Table) else declared
+    if not (isinstance(tables, Mapping) and tables and all(isinstance(each, Table) for each in tables.values())):
+        raise InputError(
+            f"An agent's `replay` must return a Table, or a dict of names to Tables, but it returned {declared!r:.80}."
+        )
+    for name, table in tables.items():
+        if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name)):
+            raise InputError(
+                f"A table is named {name!r}. Its name goes into file names, so use up to 40 lower-case letters, "
+                "digits and underscores, and start with a letter."
+            )
+        if table.is_queue and len(tables) > 1:
+            raise InputError(
+                f"The table {name!r} is a Queue, which must be an agent's only table: actors wait while it is full, "
+                "so another table might never fill. Return it alone, or use the sampler Uniform()."
+            )
+    first, *others = tables
+    for name in others:
+        _check_further_table(name, tables[name], first)
+    return dict(tables)
+
+
+def _check_further_table(name: str, table: Table, first: str) -> None:
+    if table.sampler.has_priorities:
+        raise InputError(
+            f"The table {name!r} is Prioritized, but an update's priorities are for the first table, {first!r}. "
+            "Put it first, or use the sampler Uniform()."
+        )
+    if (table.samples_per_insert, table.updates_per_step) != (1, 1):
+        raise InputError(
+            f"The first table, {first!r}, sets the pace of learning. "
+            f"Leave samples_per_insert and updates_per_step unset in the table {name!r}."
+        )
+    if table.batch_size is None:
+        raise InputError(f"The table {name!r} needs a batch_size: the number of its windows in each update.")

@@ -10,7 +10,7 @@ import numpy as np
 import rltoolkit
 from rltoolkit.agents import registry
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import named_arrays
 from rltoolkit.environments import NamedEnvironment
 from rltoolkit.errors import InputError
 from rltoolkit.fields import described_fields
@@ -39,7 +39,7 @@ def describe(settings: Settings, code: UserCode, model: Model, tuned: Mapping[st
         tuned: The first value of each hyperparameter that a population tunes.
     """
     factory, spec = code.environment_factory, model.env_spec
-    state = jax_utils.named_arrays(model.state_shapes)
+    state = named_arrays(model.state_shapes)
     record = {
         "format_version": FORMAT_VERSION,
         "rltoolkit_version": rltoolkit.__version__,

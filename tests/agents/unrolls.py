@@ -11,7 +11,7 @@ from rltoolkit.adders import Adder
 from rltoolkit.agents import Context
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.xla import keys
 from rltoolkit.environment_loop import EnvironmentLoop
 from rltoolkit.replay import EmbeddedReplay
 
@@ -49,7 +49,7 @@ def random_state(model, seed=0):
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape).astype(np.float32), shapes)
 
     def init(params):
-        state = model.init(jax_utils.key_data(0))
+        state = model.init(keys.wrap_key(keys.key_data(0)))
         return state._replace(policy=state.policy._replace(params=params))
 
     return jax.device_get(jax.jit(init)(params))
@@ -73,6 +73,6 @@ def updater(agent, model):
     """`update(state, batch, context=START)`, compiled."""
 
     def update(state, batch, context=START):
-        return agent.update(model.networks, state, batch, jax_utils.wrap_key(jax_utils.key_data(0)), context)
+        return agent.update(model.networks, state, batch, keys.wrap_key(keys.key_data(0)), context)
 
     return jax.jit(update)

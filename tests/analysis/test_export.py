@@ -16,7 +16,7 @@ from rltoolkit.analysis.onnx.graph import Graph
 from rltoolkit.analysis.sampling import sample
 from rltoolkit.arrays import named_leaves
 from rltoolkit.core.model import Model
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import from_named_arrays, named_arrays
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 from tests import toy
 from tests.analysis.runs import FIXTURE
@@ -36,8 +36,8 @@ def untrained(agent, spec, factory=None):
         values = random.normal(size=leaf.shape) * (2 / np.prod(leaf.shape[:-1]) ** 0.5 if leaf.ndim > 1 else 0.1)
         return np.asarray(np.abs(values) + 0.5 if "variance" in name else values, leaf.dtype)
 
-    arrays = {name: weights(name, leaf) for name, leaf in jax_utils.named_arrays(model.policy_shapes).items()}
-    return experiments.Policy(model, jax_utils.from_named_arrays(model.policy_shapes, arrays), 0, 0.0, 0)
+    arrays = {name: weights(name, leaf) for name, leaf in named_arrays(model.policy_shapes).items()}
+    return experiments.Policy(model, from_named_arrays(model.policy_shapes, arrays), 0, 0.0, 0)
 
 
 class Deployed:

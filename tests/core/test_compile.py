@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit.core.xla import compiler, jax_utils
+from rltoolkit.core.xla import compiler, ops
 
 
 def test_the_size_of_a_program_counts_the_passes_of_its_loops():
@@ -26,10 +26,10 @@ def test_one_bad_number_is_found_among_large_and_huge_ones():
         matrix[150, 7] = bad
         return bool(check({"matrix": matrix, "count": np.int32(3), "none": None}))
 
-    check = compiler.now(jax_utils.all_finite, {"matrix": np.ones((200, 100)), "count": np.int32(3), "none": None})
+    check = compiler.now(ops.all_finite, {"matrix": np.ones((200, 100)), "count": np.int32(3), "none": None})
     assert [finite(bad) for bad in (1.0, np.nan, np.inf, -np.inf)] == [True, False, False, False]
 
 
 def test_the_total_of_a_large_array():
     values = np.random.default_rng(0).random((8, 64, 40), np.float32)
-    assert jax.jit(jax_utils.total)(values) == pytest.approx(values.sum(dtype=float), rel=1e-5)
+    assert jax.jit(ops.total)(values) == pytest.approx(values.sum(dtype=float), rel=1e-5)

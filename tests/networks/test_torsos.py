@@ -3,7 +3,7 @@ import jax
 import numpy as np
 import pytest
 
-from rltoolkit.core.xla.jax_utils import slow_in_loops
+from rltoolkit.core.xla.ops import slow_in_loops
 from rltoolkit.networks import default_torso
 from rltoolkit.networks.layers import conv2d, linear
 from rltoolkit.specs import ArraySpec, zeros

@@ -27,7 +27,7 @@ import jax
 import numpy as np
 from rltoolkit.agents import dqn, ppo
 from rltoolkit.core.devices import join_processes
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.named_arrays import named_arrays
 from rltoolkit.core.learner import Learner
 from rltoolkit.core.model import Model
 from rltoolkit.environments import to_batched
@@ -52,9 +52,9 @@ for agent in (
     own = [np.split(part, count, axis=1)[index].reshape(-1, *part.shape[2:]) for part in whole]
     learner = Learner(model, 8 // count, 0)
     for _ in range(2):
-        outcome = learner.step(Sample(*own), 0, 0.0)
+        outcome = learner.step({"main": Sample(*own)}, 0, 0.0)
     name, state = type(agent).__name__, learner.devices.local(learner.learned.state)
-    results |= {f"{name}/{path}": leaf for path, leaf in jax_utils.named_arrays(state).items()}
+    results |= {f"{name}/{path}": leaf for path, leaf in named_arrays(state).items()}
     results |= {f"priority/{key}": value for key, value in zip(outcome.keys, outcome.priorities)}
 np.savez(output, **results)
 """

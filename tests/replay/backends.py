@@ -39,7 +39,7 @@ class Opened:
         """The name and priority of each window, oldest first."""
         return [
             pair
-            for chunk in self.source._export()
+            for chunk in self.source.export()
             for pair in zip(chunk.rows["reward"][chunk.windows[:, 0]].tolist(), chunk.priorities.tolist(), strict=True)
         ]
 

@@ -33,7 +33,7 @@ def fill(table, num_envs=3, calls=30):
 def exported(table):
     """Each window with its priority. Reverb orders by a clock, so the windows of one write may change places."""
     found = collections.Counter()
-    for chunk in table.source._export():
+    for chunk in table.source.export():
         sample = Sample(chunk.dense(table.format.schema), chunk.heads, None, chunk.priorities)
         found.update(zip(reference.summarize(table.format, sample), chunk.priorities.tolist(), strict=True))
     return found
@@ -62,7 +62,7 @@ def test_an_export_can_be_restored_on_either_back_end(backend, open_table, layou
     fill(old)
     if layout in ("single", "shared"):
         old.replay.update_priorities(old.replay.sample(10).keys, np.arange(10.0) + 2)
-    for chunk in old.source._export():
+    for chunk in old.source.export():
         new.writer.write(chunk)
     restored = exported(new)
     assert restored <= exported(old)
@@ -74,10 +74,10 @@ def test_each_frame_is_stored_once_before_and_after_a_restore(backend, open_tabl
     declared = {"windows": Transitions(3), "frame_stack": 4, "width": LARGE}
     old, new = open_table(backend, num_envs=32, **declared), open_table(target, **declared)
     rows, _ = reference.play(Adder(old.format, old.writer, 32, 3), old.format, 32, 20, seed=0, longest=30)
-    (chunk,) = old.source._export()
+    (chunk,) = old.source.export()
     assert len(chunk.rows) == len(np.unique(chunk.rows["observation"][:, 0])) > 0.9 * sum(map(len, rows))
     new.writer.write(chunk)
-    assert [len(restored.rows) for restored in new.source._export()] == [len(chunk.rows)]
+    assert [len(restored.rows) for restored in new.source.export()] == [len(chunk.rows)]
 
 
 @pytest.mark.parametrize("sampler", [Uniform(), Prioritized(0.5)], ids=repr)

@@ -81,11 +81,11 @@ def test_an_export_is_a_snapshot_and_lets_go_of_its_rows(monkeypatch):
     monkeypatch.setattr("rltoolkit.replay.embedded.EXPORT_BYTES", 1)
     table = Opened("embedded", capacity=4)
     table.add(range(4))
-    export = table.replay._export()
+    export = table.replay.export()
     chunks = [next(export)]
     table.add(range(4, 20))
     assert [chunk.rows["reward"][0] for chunk in [*chunks, *export]] == [0, 1, 2, 3]
-    abandoned = table.replay._export()
+    abandoned = table.replay.export()
     next(abandoned)
     table.replay.clear()
     abandoned.close()

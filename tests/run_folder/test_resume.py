@@ -208,7 +208,7 @@ def test_a_requeued_slurm_job_overwrites_only_a_run_that_is_not_its_own(tmp_path
 
 def test_a_save_that_stalls_ends_the_run(tmp_path, monkeypatch):
     experiments.run_experiment(toy.config(tmp_path))
-    monkeypatch.setattr(replay.EmbeddedReplay, "_export", lambda self: iter(lambda: time.sleep(30), 0))
+    monkeypatch.setattr(replay.EmbeddedReplay, "export", lambda self: iter(lambda: time.sleep(30), 0))
     with pytest.raises(RunError, match="Saving a checkpoint has made no progress"):
         experiments.run_experiment(toy.config(tmp_path, steps=900, startup_timeout=4))
     assert (toy.summary(tmp_path)["status"], toy.saved(tmp_path).counters["actor_steps"]) == ("failed", 600)

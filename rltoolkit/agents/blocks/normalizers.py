@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from rltoolkit.core.xla.jax_utils import where
+from rltoolkit.core import where
 from rltoolkit.replay import Batch
 from rltoolkit.specs import IDLE, Array, ArraySpec, Tree
 

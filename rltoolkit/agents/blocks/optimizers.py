@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rltoolkit.core.xla import jax_utils
+from rltoolkit import core
 from rltoolkit.specs import Array, Tree
 
 
@@ -23,7 +23,7 @@ class Adam:
 
     def step(self, params: Tree, gradients: Tree, state: optax.OptState) -> tuple[Tree, optax.OptState]:
         if self.max_gradient_norm is not None:
-            norm = jnp.sqrt(sum(jax_utils.total(leaf**2) for leaf in jax.tree.leaves(gradients)))
+            norm = jnp.sqrt(sum(core.total(leaf**2) for leaf in jax.tree.leaves(gradients)))
             scale = self.max_gradient_norm / jnp.maximum(norm, self.max_gradient_norm)
             scale = jnp.where(jnp.isfinite(norm), scale, jnp.nan)  # a scale of 0 would drop the update unnoticed
             gradients = optax.tree.scale(scale, gradients)

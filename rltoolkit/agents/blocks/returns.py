@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from rltoolkit.core.xla.jax_utils import where
+from rltoolkit.core import where
 from rltoolkit.replay import Batch
 from rltoolkit.specs import Array, Tree
 

@@ -1,6 +1,5 @@
 """Writes a policy as an ONNX file, and checks the file against the policy."""
 
-import dataclasses
 import json
 import os
 import pathlib
@@ -11,14 +10,16 @@ import numpy as np
 import onnx
 import tree
 
-from rltoolkit.agents import Agent, Context
+from rltoolkit.agents import Agent
 from rltoolkit.analysis.onnx import translation
 from rltoolkit.analysis.onnx.graph import Graph, Value
 from rltoolkit.analysis.sampling import sample
 from rltoolkit.arrays import named_leaves, unflatten
+from rltoolkit.core import Memory, act_step
 from rltoolkit.core.actions import offset_and_scale
-from rltoolkit.core.actor import Memory
-from rltoolkit.core.xla import jax_utils
+from rltoolkit.core.addon import with_values
+from rltoolkit.core.protocol import context_at
+from rltoolkit.core.xla import keys
 from rltoolkit.environments import offsets
 from rltoolkit.errors import InputError, RunError
 from rltoolkit.experiments import Policy
@@ -42,7 +43,7 @@ class Exported(NamedTuple):
 
 def does_better_sampling(agent: Any, policy: Policy) -> bool:
     """`load_policy` switches an agent to sampling if that was clearly better in the run's evaluation."""
-    loaded = getattr(policy._model.agent, "_agent", policy._model.agent)  # a population wraps its agent
+    loaded = policy._model.agent
     return getattr(agent, "greedy_evaluation", True) is None and getattr(loaded, "greedy_evaluation", None) is False
 
 
@@ -53,13 +54,13 @@ def greedy_changes(agent: Any) -> dict[str, Any]:
 
 def greedy(agent: Any) -> Agent:
     values = {name: value for name, value in _GREEDY.items() if getattr(agent, name, value) != value}
-    return dataclasses.replace(agent, **values)
+    return with_values(agent, values)
 
 
 def export(policy: Policy, path: pathlib.Path, metadata: dict[str, Any]) -> Exported:
     """Raises RunError if the file, in onnxruntime, does not act as the policy does."""
     with jax.default_matmul_precision("highest"):  # an accelerator would otherwise round more than onnxruntime
-        decision = _Decision(policy)
+        decision = _FlatActStep(policy)
         _refuse_randomness(decision)
         model = _translate(decision, {key: json.dumps(value) for key, value in metadata.items()})
         onnx.checker.check_model(model, full_check=True)
@@ -78,11 +79,11 @@ def open_session(path: pathlib.Path) -> Any:
     return onnxruntime.InferenceSession(str(path), options, ["CPUExecutionProvider"])
 
 
-class _Decision:
+class _FlatActStep:
     """One step of the actor in one env, as a function of flat inputs."""
 
     def __init__(self, policy: Policy) -> None:
-        self.spec, self._policy, self._actor = policy.spec, policy, policy._batched(1, 0)
+        self.spec, self._policy = policy.spec, policy
         self._memory = (policy._model.row_format.carry, (self.spec.observations,) * (self.spec.frame_stack - 1))
         self.observations = named_leaves("observation", self.spec.observations)
         self.state = {f"state_{index}": spec for index, spec in enumerate(jax.tree.leaves(self._memory))}
@@ -94,25 +95,26 @@ class _Decision:
         observation = unflatten(self.spec.observations, [given[name] for name in self.observations])
         step_type = jax.numpy.where(given["first"], np.int8(FIRST), np.int8(MID))
         carry, frames = jax.tree.unflatten(jax.tree.structure(self._memory), [given[name] for name in self.state])
-        env_steps, progress = self._policy._progress
-        (action, *_), memory = self._actor.act(
+        choice, memory = act_step(
+            self._policy._model,
             self._policy._parameters,
-            Memory(jax_utils.key_data(0) if key_data is None else key_data, carry, frames),
+            Memory(keys.wrap_key(keys.key_data(0) if key_data is None else key_data), carry, frames),
             Step(step_type, given["reward"], given["discount"], observation),
-            Context(np.float32(env_steps), np.float32(progress), np.zeros(1, np.float32)),
+            context_at(*self._policy._progress)._replace(rank=np.zeros(1, np.float32)),
+            evaluation=True,
         )
-        return [leaf[0] for leaf in jax.tree.leaves((action, memory.carry, memory.frames))]
+        return [leaf[0] for leaf in jax.tree.leaves((choice.action, memory.carry, memory.frames))]
 
 
-def _refuse_randomness(decision: _Decision) -> None:
+def _refuse_randomness(decision: _FlatActStep) -> None:
     """The file would repeat one draw for ever."""
     random = np.random.default_rng(0)
-    keys = random.integers(2**32, size=(4096, *jax_utils.key_data(0).shape), dtype=np.uint32)
+    many_keys = random.integers(2**32, size=(4096, *keys.key_data(0).shape), dtype=np.uint32)
     count = len(tree.flatten(decision.spec.actions))
     with_each_key = jax.jit(jax.vmap(lambda values, key: decision(*values, key_data=key)[:count], (None, 0)))
     for _ in range(4):
         values = sample(decision.inputs, 1, random) | {"first": np.ones(1, bool)}
-        actions = with_each_key([values[name][0] for name in decision.inputs], keys)
+        actions = with_each_key([values[name][0] for name in decision.inputs], many_keys)
         if not all(np.allclose(leaf, leaf[0], atol=1e-6, equal_nan=True) for leaf in jax.device_get(actions)):
             raise InputError(
                 "This agent acts at random in evaluation, and an exported policy is deterministic. "
@@ -120,7 +122,7 @@ def _refuse_randomness(decision: _Decision) -> None:
             )
 
 
-def _translate(decision: _Decision, metadata: dict[str, str]) -> onnx.ModelProto:
+def _translate(decision: _FlatActStep, metadata: dict[str, str]) -> onnx.ModelProto:
     graph, actions = Graph(), named_leaves("action", decision.spec.actions)
     inputs = [_input(graph, name, spec) for name, spec in decision.inputs.items()]
     results = iter(translation.translate(graph, decision, inputs, [spec.dtype for spec in decision.inputs.values()]))

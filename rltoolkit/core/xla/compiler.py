@@ -1,6 +1,7 @@
 """Compiles programs with the settings that suit their size, and keeps them on disk."""
 
 import concurrent.futures
+import functools
 import math
 import os
 from collections.abc import Callable, Iterator
@@ -8,13 +9,15 @@ from typing import Any
 
 import jax
 
-from rltoolkit.core.xla import cache, heap
+from rltoolkit.core.xla import heap, settings
+from rltoolkit.system import compiling
 
-# Multiply-adds in a typical matrix product or convolution of a program.
-_SPLIT_BY_XLA, _WORTH_THREADS = 1e6, 6e6
+# Sizes of a program's typical matrix product or convolution, in multiply-adds.
+_SPLIT_BY_XLA = 1e6  # from here on, XLA's threaded routines spread a product over threads
+_WORTH_THREADS = 6e6  # and from here on, that pays
 
 
-def now(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Any:
+def now(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Callable[..., Any]:
     """The function compiled for arguments like these. One that runs once is not worth optimising."""
     return _compile(jax.jit(function).trace(*arguments), runs_once)
 
@@ -25,10 +28,15 @@ def in_background(function: Callable[..., Any], *arguments: Any, runs_once: bool
     compiled = executor.submit(_compile, jax.jit(function).trace(*arguments), runs_once)
     executor.shutdown(wait=False)
 
-    def wait_for_compile() -> Any:  # the watchdog knows this name, and is patient
-        return compiled.result()
+    @functools.cache
+    def wait() -> jax.stages.Compiled:
+        compiling.begin()
+        try:
+            return compiled.result()
+        finally:
+            compiling.end()
 
-    return lambda *arguments: wait_for_compile()(*arguments)
+    return lambda *arguments: wait()(*arguments)
 
 
 def operations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
@@ -39,8 +47,8 @@ def operations(jaxpr: Any, repeats: int = 1) -> Iterator[tuple[Any, int]]:
             yield from operations(inner, repeats * (equation.params.get("length") or 1))
 
 
-def _compile(traced: Any, runs_once: bool = False) -> Any:
-    cache.enable()
+@settings.for_run()
+def _compile(traced: jax.stages.Traced, runs_once: bool) -> jax.stages.Compiled:
     if jax.default_backend() != "cpu":
         return traced.lower().compile(_gpu_options())
     if runs_once:

@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from rltoolkit.errors import NoAnswerError, RunError
+from rltoolkit.errors import NoAnswerError
 from rltoolkit.replay.priorities import checked
 from rltoolkit.replay.reverb import private_socket
 from rltoolkit.replay.reverb.native import TABLE, Layout, core, message
 from rltoolkit.replay.rows import PAD, Chunk, Sample, Schema, as_bytes, from_bytes
-from rltoolkit.replay.table import Prioritized, Table
+from rltoolkit.replay.table import Table
 from rltoolkit.system import background, clock
 
 T = TypeVar("T")
@@ -50,10 +50,12 @@ class ReverbReplay:
             return self._sample(count)
 
     def _sample(self, count: int) -> Sample:
-        if self._stream is None and (size := self.size()) < (count if self._table.is_queue else 1):
-            raise RunError(f"Cannot sample {count} windows from a replay table that holds {size}.")
+        if self._stream is None:
+            self._table.check_can_sample(count, self.size())
         if self._layout.per_item > 1:
-            rows, heads = self._layout.unpack(self._packed(count) if self._table.is_queue else self._mixed(count))
+            rows, heads = self._layout.unpack(
+                self._packed(count) if self._table.sampler.draws_once else self._mixed(count)
+            )
             return Sample(rows, heads, np.zeros(count, np.uint64), np.full(count, self._probability))
         keys, probabilities, _, _, _, *columns = zip(*self._items(count), strict=True)
         rows, heads = self._join(*columns) if self._layout.shares_rows else self._layout.unpack(_stack(columns[0]))
@@ -61,7 +63,7 @@ class ReverbReplay:
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         priorities = checked(priorities)
-        if isinstance(self._table.sampler, Prioritized):
+        if self._table.sampler.has_priorities:
             self._max_priority = priorities.max(initial=self._max_priority)
             updates = list(zip(np.asarray(keys, np.uint64).tolist(), priorities.tolist(), strict=True))
             self._call("update_priorities", lambda: self._client.MutatePriorities(TABLE, updates, []))
@@ -87,7 +89,7 @@ class ReverbReplay:
         """Each item's key, probability, table size, priority and times sampled, then its columns."""
 
         def fetch() -> list[Any]:
-            if self._table.is_queue:  # fetching ahead would take windows out of the queue
+            if self._table.sampler.draws_once:  # fetching ahead would take windows out of the queue
                 stream = self._client.NewSampler(TABLE, count, count)
             else:  # Reverb's threads fetch ahead while the learner updates
                 ahead = min(count, max(512, _BYTES_AHEAD // (self._layout.window_bytes * self._layout.per_item)))

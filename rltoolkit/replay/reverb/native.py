@@ -16,7 +16,7 @@ import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from rltoolkit.replay.rows import Schema, as_bytes, from_bytes
-from rltoolkit.replay.table import Table, Uniform
+from rltoolkit.replay.table import Table
 from rltoolkit.system import grpc
 
 TABLE = "replay"
@@ -89,9 +89,9 @@ class Layout:
         self.window_bytes = self._row_bytes + schema.head.itemsize
         self.shares_rows = schema.shares_rows(table)
         most = min(64, table.capacity // 256, 2**16 // self.window_bytes)
-        if table.is_queue:
+        if table.sampler.draws_once:
             self.per_item = max(n for n in range(1, max(1, 2**16 // self.window_bytes) + 1) if schema.group % n == 0)
-        elif self.shares_rows or not isinstance(table.sampler, Uniform) or most < 2:
+        elif self.shares_rows or table.sampler.has_priorities or most < 2:
             self.per_item = 1
         else:  # one that divides the capacity, if any is near
             self.per_item = next((n for n in range(most, most // 2, -1) if table.capacity % n == 0), most)

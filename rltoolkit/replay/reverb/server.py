@@ -50,7 +50,7 @@ class ReverbServer:
         """A client. `num_envs` is the number of slots in an adder that will write through it."""
         return ReverbReplay(self.address, self._table, self._schema, timeout, num_envs)
 
-    def _export(self) -> Iterator[Chunk]:
+    def export(self) -> Iterator[Chunk]:
         """The windows, oldest first. Reverb cannot list a table, so this reads them out of its own checkpoint."""
         try:
             try:
@@ -101,16 +101,16 @@ class ReverbServer:
         if isinstance(table.sampler, Prioritized):
             sampler = reverb.PrioritizedSelector(table.sampler.exponent)
         else:
-            sampler = reverb.FifoSelector() if table.is_queue else reverb.UniformSelector()
+            sampler = reverb.FifoSelector() if table.sampler.draws_once else reverb.UniformSelector()
         items = table.capacity // self._layout.per_item
         return reverb.Table(
             name=TABLE,
             sampler=sampler,
             remover=reverb.FifoSelector(),
             max_size=items,
-            max_times_sampled=int(table.is_queue),
+            max_times_sampled=int(table.sampler.draws_once),
             # A full queue holds up the writer, rather than drop a window.
-            rate_limiter=reverb.RateLimiter(1.0, 1, -endless, items if table.is_queue else endless),
+            rate_limiter=reverb.RateLimiter(1.0, 1, -endless, items if table.sampler.draws_once else endless),
             extensions=[],
             signature=None,
         )
