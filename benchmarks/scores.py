@@ -21,8 +21,7 @@ import subprocess
 import sys
 import time
 
-from rltoolkit import __version__, cli, toml
-from rltoolkit.agents import registry
+from rltoolkit import __version__, cli, experiments, fields, toml
 from rltoolkit.experiments import preflight
 
 HERE = pathlib.Path(__file__).resolve().parent
@@ -53,31 +52,41 @@ class Cell:
         return RESULTS / f"{self}.json"
 
     @property
-    def flags(self) -> list[str]:
-        flags = [f"--env_name={self.row['env_name']}", f"--eval_episodes={EPISODES}"]
-        flags += ["--run_distributed"] * (self.topology == "distributed")
-        parsed = cli.parse_flags(self.row["agent"], flags)
-        preset, agent = parsed.settings, registry.agent_class(self.row["agent"])(**parsed.hyperparameters)
+    def num_actors(self) -> int:
+        return 2 if self.topology == "distributed" else 1
+
+    def config(self) -> experiments.ExperimentConfig:
+        """The row's preset, kept within its budget."""
+        distributed = self.topology == "distributed"
+        config = experiments.preset(self.row["agent"], self.row["env_name"], distributed=distributed)
+        agent = config.agent
         if getattr(agent, "greedy_evaluation", True) is None:  # a score is of one way to play, not the better of two
-            flags.append("--agent.greedy_evaluation=true")
-        num_envs = preset.get("num_envs") or preflight.default_num_envs(agent, 1 + (self.topology == "distributed"))
-        flags += [f"--num_envs={num_envs}"] if num_envs > 1 else []
-        most = self.row["budget"] - MARGIN * (num_envs > 1)
-        return [*flags, f"--num_steps={min(preset.get('max_num_actor_steps', 100_000), most)}"]
+            agent = dataclasses.replace(agent, greedy_evaluation=True)
+        num_envs = config.num_envs or preflight.default_num_envs(agent, self.num_actors)
+        steps = min(config.max_num_actor_steps, self.row["budget"] - (MARGIN if num_envs > 1 else 0))
+        return dataclasses.replace(config, agent=agent, num_envs=num_envs, max_num_actor_steps=steps)
+
+    @property
+    def flags(self) -> list[str]:
+        """The flags with which the command runs that config."""
+        config = self.config()
+        values = {"env_name": self.row["env_name"], "num_steps": config.max_num_actor_steps, "eval_episodes": EPISODES}
+        if hasattr(config.agent, "greedy_evaluation"):
+            values["agent.greedy_evaluation"] = config.agent.greedy_evaluation
+        return fields.as_words(values | {"run_distributed": self.topology == "distributed"})
 
     def settings(self) -> tuple[dict, set[str]]:
-        """The values that decide what a run learns, defaults included, and the names that the preset sets."""
-        flags = cli.parse_flags(self.row["agent"], self.flags)
-        agent = registry.agent_class(self.row["agent"])(**flags.hyperparameters)
+        """The values that decide what a run learns, defaults included, and the names of those that the preset sets."""
+        config, flags = self.config(), cli.parse_flags(self.row["agent"], self.flags)
+        agent = config.agent
         if hasattr(agent, "sized_for"):
-            actors = (flags._launch.num_actors or 2) if self.topology == "distributed" else 1
-            agent = agent.sized_for(actors * flags.settings["num_envs"])
+            agent = agent.sized_for(self.num_actors * config.num_envs)
         preset = {f"agent.{name}": value for name, value in flags.hyperparameters.items()} | flags.settings
         del preset["workdir"]
+        if config.num_envs > 1:
+            preset["num_envs"] = config.num_envs
         values = preset | {f"agent.{name}": value for name, value in dataclasses.asdict(agent).items()}
-        values |= {"agent": self.row["agent"], "env_name": flags.env_name}
-        if self.topology == "distributed":
-            values["num_actors"] = flags._launch.num_actors
+        values |= {"agent": self.row["agent"], "env_name": self.row["env_name"]}
         unused = ["max_unroll_length", "max_batch_steps"]  # they only choose unroll_length
         if getattr(agent, "head", "categorical") != "categorical":
             unused += ["v_min", "v_max"]

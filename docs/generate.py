@@ -15,7 +15,7 @@ from types import ModuleType
 
 from rltoolkit import fields
 from rltoolkit.agents import registry
-from rltoolkit.cli.flag_parser import as_text
+from rltoolkit.fields import as_text
 
 ROOT = pathlib.Path(__file__).parents[1]
 MARKED = re.compile(r"(<!-- (api|hyperparameters: (\w+)) -->\n).*?(<!-- end -->)", re.DOTALL)

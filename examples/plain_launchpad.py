@@ -16,9 +16,11 @@ def main() -> None:
     config = experiments.ExperimentConfig(
         agent=dqn.DQN(**flags.hyperparameters),
         environment_factory=environments.NamedEnvironment(flags.env_name),
-        **flags.settings,
+        max_num_actor_steps=flags.num_steps,
+        seed=flags.seed,
+        workdir=flags.workdir,
     )
-    program = experiments.make_distributed_experiment(config, num_actors=2)
+    program = experiments.make_distributed_experiment(flags.complete(config), num_actors=2)
     program.add_node(lp.PyNode(tell_the_time), label="clock")
     lp.launch(program, "local_mp", terminal="current_terminal").wait()
 

@@ -8,7 +8,7 @@ import re
 import types
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from rltoolkit.errors import InputError, suggest
 
@@ -71,6 +71,18 @@ def described_fields(cls: Any) -> dict[str, About]:
     return {f.name: f.metadata["about"] for f in dataclasses.fields(cls) if "about" in f.metadata}
 
 
+class Flag(NamedTuple):
+    """The field that a flag sets."""
+
+    owner: Any  # a `Checked` dataclass
+    name: str
+
+
+def flags_of(cls: Any, prefix: str = "") -> dict[str, Flag]:
+    """A flag for each field of a dataclass that was declared with `param`, by the flag's name."""
+    return {prefix + name: Flag(cls, name) for name in described_fields(cls)}
+
+
 def check_names(cls: Any, values: Mapping[str, Any]) -> None:
     """Refuses keys that are not fields of the dataclass."""
     known = [field.name for field in dataclasses.fields(cls)]
@@ -87,6 +99,13 @@ def check_value(cls: Any, name: str, value: Any, label: str) -> Any:
     return value
 
 
+def check_whole_number(value: Any, label: str, low: int) -> int:
+    """Checks an argument of a function, as `check_value` does a field."""
+    value = _coerce(value, int, label)
+    _check_limits(value, About("", low=low), label)
+    return value
+
+
 def parse(cls: Any, name: str, text: str, label: str) -> Any:
     """Reads and checks the value of one field from the text of a flag."""
     hint = _hints(cls)[name]
@@ -97,6 +116,18 @@ def parse(cls: Any, name: str, text: str, label: str) -> Any:
     except (KeyError, ValueError, OverflowError):
         raise InputError(f"{label} must be {_describe(hint)}, but it is {text!r}.") from None
     return check_value(cls, name, value, label)
+
+
+def as_text(value: Any) -> str:
+    """A value as its flag takes it, and as `parse` reads it."""
+    if isinstance(value, tuple | list):
+        return ",".join(map(as_text, value))
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def as_words(values: Mapping[str, Any]) -> list[str]:
+    """Values, by the names of their flags, as the words of a command line."""
+    return [f"--{flag}={as_text(value)}" for flag, value in values.items()]
 
 
 class _Dotted(float):

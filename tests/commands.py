@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from rltoolkit import cli
+from rltoolkit import cli, experiments
 
 # A DQN that compiles and trains in a moment. These are all the flags that it needs.
 TINY = ["--num_steps=60", "--num_envs=1", "--eval_episodes=2", "--agent.hidden_sizes=4", "--agent.min_replay_size=8"]
@@ -32,6 +32,19 @@ def command(tmp_path, monkeypatch, capsys):
     yield run
     os.environ.clear()
     os.environ.update(before)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Trains nothing, and lists the arguments of each call that would have."""
+    calls = []
+    monkeypatch.setattr(experiments, "run_experiment", lambda config, **rest: calls.append({"config": config, **rest}))
+    monkeypatch.setattr(
+        experiments,
+        "run_distributed",
+        lambda config, num_actors, **rest: calls.append({"config": config, "num_actors": num_actors, **rest}),
+    )
+    return calls
 
 
 def record(folder):

@@ -5,9 +5,9 @@ import hypothesis
 import pytest
 
 from benchmarks import cluster_hosts
-from tests.commands import command
+from tests.commands import command, launches
 
-__all__ = ["command"]  # a fixture for every test
+__all__ = ["command", "launches"]  # fixtures for every test
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -14,9 +14,10 @@ import textwrap
 import pytest
 
 from docs import generate
+from rltoolkit import fields
 from rltoolkit.agents import registry
-from rltoolkit.cli import dispatch, flag_parser
-from rltoolkit.cli.commands import train
+from rltoolkit.cli import dispatch
+from rltoolkit.experiments.requests.flags import training_flags
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = {str(page.relative_to(ROOT)): page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]}
@@ -36,9 +37,9 @@ def declared_flags():
     for command in dispatch._COMMANDS:
         module = importlib.import_module(f"rltoolkit.cli.commands.{command.replace('-', '_')}")
         own = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == module.__name__]
-        found[command] = {flag: field for cls in own for flag, field in flag_parser.flags_of(cls).items()}
+        found[command] = {flag: field for cls in own for flag, field in fields.flags_of(cls).items()}
     for agent in registry.AGENTS:
-        for flag, field in train.known_flags(registry.agent_class(agent)).items():
+        for flag, field in training_flags(agent).items():
             found.setdefault(f"train {agent}" if flag.startswith("agent.") else "train", {})[flag] = field
     return found
 

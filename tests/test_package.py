@@ -25,8 +25,6 @@ LAYERS += [
 ]
 # These still import from a layer above them.
 TANGLED = {
-    "experiments/sweeps/sbatch",
-    "experiments/sweeps/trials",
     "nodes/actor",
     "nodes/evaluator",
     "nodes/graph",

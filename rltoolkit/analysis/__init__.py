@@ -1,1 +1,48 @@
-"""Looks at runs, envs and the machine: evaluates, plots, films, exports and checks."""
+"""Looks at runs, envs and the machine. Each function is what one command calls."""
+
+from typing import TYPE_CHECKING, Any
+
+from rltoolkit import lazy
+
+if TYPE_CHECKING:
+    from rltoolkit.analysis.diagram import describe_graph
+    from rltoolkit.analysis.doctor import check_machine
+    from rltoolkit.analysis.env_check import check_env
+    from rltoolkit.analysis.evaluation import EvaluationResult, evaluate
+    from rltoolkit.analysis.exports import ExportResult, export
+    from rltoolkit.analysis.films import FilmResult, film
+    from rltoolkit.analysis.findings import Finding
+    from rltoolkit.analysis.plots import PlotResult, plot
+
+__all__ = [
+    "EvaluationResult",
+    "ExportResult",
+    "FilmResult",
+    "Finding",
+    "PlotResult",
+    "check_env",
+    "check_machine",
+    "describe_graph",
+    "evaluate",
+    "export",
+    "film",
+    "plot",
+]
+_LOADED_ON_FIRST_USE = {
+    "describe_graph": "diagram",
+    "check_machine": "doctor",
+    "check_env": "env_check",
+    "EvaluationResult": "evaluation",
+    "evaluate": "evaluation",
+    "ExportResult": "exports",
+    "export": "exports",
+    "FilmResult": "films",
+    "film": "films",
+    "Finding": "findings",
+    "PlotResult": "plots",
+    "plot": "plots",
+}
+
+
+def __getattr__(name: str) -> Any:
+    return lazy.export(__name__, name, _LOADED_ON_FIRST_USE)

@@ -5,19 +5,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rltoolkit.analysis.run_logs import Run
 from rltoolkit.monitoring.intervals import estimate
+from rltoolkit.run_folder.stored_run import StoredRun
 
 
 class Curve(NamedTuple):
-    x: np.ndarray
-    mean: np.ndarray
-    low: np.ndarray  # of the band; NaN where there is one run, or only half of them or fewer
-    high: np.ndarray
+    """A mean over runs, with a band around it."""
+
+    x: np.ndarray  # [points]
+    mean: np.ndarray  # [points]
+    low: np.ndarray  # [points]; NaN where only one run, or no more than half of them, got that far
+    high: np.ndarray  # [points]
 
 
-def series(run: Run, key: str, axis: str, width: float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """A metric against `axis`, as its mean in each stretch of `width`."""
+def series(run: StoredRun, key: str, axis: str, width: float = 0) -> tuple[np.ndarray, np.ndarray]:
+    """The x and y of a metric against `axis`. With a `width`, y is its mean in each stretch of x that is that wide."""
     pairs = [(line[axis], line[key]) for line in run.metrics if axis in line and isinstance(line.get(key), int | float)]
     x, y = np.array(sorted(pair for pair in pairs if np.isfinite(pair[1])), float).reshape(-1, 2).T
     if not width:
@@ -28,7 +30,7 @@ def series(run: Run, key: str, axis: str, width: float = 0) -> tuple[np.ndarray,
     return np.bincount(stretch, x) / counts, np.bincount(stretch, y) / counts
 
 
-def across(runs: Sequence[Run], key: str, axis: str, points: int, band: str) -> Curve | None:
+def across(runs: Sequence[StoredRun], key: str, axis: str, points: int, band: str) -> Curve | None:
     """The mean of the runs that reach each point, with their range or its 95% confidence interval."""
     end = max(series(run, key, axis)[0].max(initial=0) for run in runs)
     each = [(x, y) for x, y in (series(run, key, axis, end / points * 1.001) for run in runs) if len(x)]

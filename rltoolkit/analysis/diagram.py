@@ -1,15 +1,59 @@
 """An experiment's graph as text, as Graphviz source or as a picture. Nodes of one kind are shown once."""
 
 import math
+import os
 import pathlib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from rltoolkit import extras
+from rltoolkit.experiments import ExperimentConfig, launchers, output_files, preflight
 from rltoolkit.launch.graph import Graph
+from rltoolkit.nodes.graph import make_graph
+from rltoolkit.nodes.plan import LOCAL
+
+
+def describe_graph(
+    config: ExperimentConfig,
+    num_actors: int | None = None,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    launcher: Literal["launchpad", "processes", "ray"] | None = None,
+    ray_address: str | None = None,
+    lp_launch_type: Literal["local_mp", "local_mt"] = "local_mp",
+) -> str:
+    """The nodes that a config would run as, and which calls which, as text.
+
+    It makes two envs to read their spaces. It launches nothing, and changes no run folder.
+
+    Args:
+        config: The experiment.
+        num_actors: As for `run_distributed`. None: show the nodes of `run_experiment`.
+        output: A file to write as well: a .png, .svg or .pdf picture, which needs the `plot` extra, or Graphviz
+            source as .dot.
+        launcher: As for `run_distributed`, and so are `ray_address` and `lp_launch_type`.
+    """
+    if num_actors is None:
+        plan = preflight.make_plan(config, LOCAL)
+    else:
+        chosen = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
+        # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
+        plan = preflight.make_plan(config, chosen, num_actors, on_cluster=True)
+    graph, title = make_graph(config, plan), plan.title.removesuffix(f" in {plan.workdir}")
+    if output is not None:
+        with output_files.named(output, [*output_files.PICTURES, ".dot"]) as file:
+            if file.partial.suffix == ".dot":
+                file.partial.write_text(_as_dot(graph, title) + "\n", "utf-8")
+            else:
+                extras.require("plot", "A picture of the graph")
+                _draw(graph, title, file.partial)
+    return _as_text(graph, title)
 
 
 class _Group(NamedTuple):
+    """The nodes of one kind, such as the actors."""
+
     label: str
-    about: str
+    restarts_alone: bool
     calls: list[str]  # other groups
 
 
@@ -18,30 +62,31 @@ def _groups(graph: Graph) -> dict[str, _Group]:
     for name in dict.fromkeys(group_of.values()):
         nodes = [node for node in graph.nodes if node.group == name]
         calls = dict.fromkeys(group_of[peer] for node in nodes for peer in node.peers)
-        about = "restarts alone" if nodes[0].replaceable else "restarts with all others"
-        groups[name] = _Group(f"{name} × {len(nodes)}" if len(nodes) > 1 else name, about, list(calls))
+        label = f"{name} × {len(nodes)}" if len(nodes) > 1 else name
+        groups[name] = _Group(label, nodes[0].replaceable, list(calls))
     return groups
 
 
-def as_text(graph: Graph, title: str) -> str:
+def _as_text(graph: Graph, title: str) -> str:
     groups = _groups(graph).values()
     width = max(len(group.label) for group in groups)
     calls = [", ".join(group.calls) for group in groups]
     lines = [
-        f"  {group.label:<{width}}  calls {called:<{max(map(len, calls))}}  ({group.about})"
+        f"  {group.label:<{width}}  calls {called:<{max(map(len, calls))}}  "
+        + ("(restarts alone)" if group.restarts_alone else "(restarts with all others)")
         for group, called in zip(groups, calls, strict=True)
     ]
     return "\n".join([title, *lines])
 
 
-def as_dot(graph: Graph, title: str) -> str:
+def _as_dot(graph: Graph, title: str) -> str:
     lines = ['label="{}"'.format(title.replace("\\", "\\\\").replace('"', '\\"')), "node [shape=box, style=rounded]"]
     for name, group in _groups(graph).items():
         lines += [f'"{name}" [label="{group.label}"]', *[f'"{name}" -> "{other}"' for other in group.calls]]
     return "\n".join(["digraph {", *[f"  {line};" for line in lines], "}"])
 
 
-def draw(graph: Graph, title: str, path: pathlib.Path) -> None:
+def _draw(graph: Graph, title: str, path: pathlib.Path) -> None:
     """The groups stand in a ring, with the leader on top. Calls to and from the leader are grey."""
     from matplotlib.figure import Figure
 
@@ -55,7 +100,7 @@ def draw(graph: Graph, title: str, path: pathlib.Path) -> None:
     )
     boxes = {}
     for index, (name, group) in enumerate(groups.items()):
-        angle, colour = 2 * math.pi * index / len(groups), "#d9f0d3" if group.about == "restarts alone" else "#d6e6f5"
+        angle, colour = 2 * math.pi * index / len(groups), "#d9f0d3" if group.restarts_alone else "#d6e6f5"
         box = {"boxstyle": "round,pad=0.7", "facecolor": colour, "edgecolor": "0.3"}
         boxes[name] = panel.text(math.sin(angle), math.cos(angle), group.label, ha="center", va="center", bbox=box)
     for name, group in groups.items():
@@ -65,7 +110,7 @@ def draw(graph: Graph, title: str, path: pathlib.Path) -> None:
                 "color": "0.7" if leader in (name, other) else "0.15",
                 "patchA": boxes[name].get_bbox_patch(),
                 "patchB": boxes[other].get_bbox_patch(),
-                "connectionstyle": f"arc3,rad={0.12 * (name in groups[other].calls)}",
+                "connectionstyle": "arc3,rad=0.12" if name in groups[other].calls else "arc3",  # if two-way
             }
             panel.annotate("", boxes[other].get_position(), boxes[name].get_position(), arrowprops=arrow, zorder=4)
     figure.savefig(path)

@@ -19,7 +19,8 @@ from rltoolkit.system import machine
 
 _PACKAGES = ("jax", "jaxlib", "dm-haiku", "optax", "numpy", "gymnasium", "ale-py", "dm-launchpad", "dm-reverb", "ray")
 _SUITES = ("Box2D", "bsuite", "dm_control", "minatar", "mujoco", "pettingzoo", "vizdoom")  # modules, named as extras
-_PROBE_SECONDS, _NODES = 120, 7  # of a run with two actors
+_PROBE_SECONDS = 120
+_NODES = 7  # of a run with two actors
 # For each module, a program that fails if it cannot be used.
 _PROBES = {
     "jax": """
@@ -39,21 +40,25 @@ ReverbServer(table, replay.RowFormat(specs.EnvironmentSpec(scalar, scalar), tabl
 _REFERENCE = "It needs Python 3.10 on Linux x86-64, which `make setup` builds."
 _IF_ABSENT = {
     "jax": "Run `pip install .` in a checkout of rltoolkit.",
-    "reverb": f"{_REFERENCE} Embedded replay serves without it.",
+    "reverb": f"{_REFERENCE} Embedded replay works without it.",
     "launchpad": f"{_REFERENCE} Plain processes run the same graph without it.",
     "ray": 'Run `pip install ".[ray]"` in a checkout of rltoolkit.',
 }
 
 
-def examine() -> dict[str, list[Finding]]:
-    """Findings by section. What is merely not installed is a note; what is installed and broken is a fault."""
+def check_machine() -> dict[str, list[Finding]]:
+    """Finds out what works on this machine: versions, devices, limits, ways to run, and extras. It starts no run.
+
+    Returns:
+        The findings under each heading. What is not installed is a note. What is installed and broken is a fault.
+    """
     with concurrent.futures.ThreadPoolExecutor() as pool:
         probes = dict(zip(_PROBES, pool.map(_probe, _PROBES), strict=True))
     return {
         "Versions": list(_versions()),
         "Devices": list(_devices(probes["jax"])),
         "Limits": list(_limits()),
-        "Topologies": list(_topologies(probes)),
+        "Ways to run": list(_ways_to_run(probes)),
         "Extras": list(_optional()),
     }
 
@@ -92,7 +97,7 @@ def _devices(jax: Finding) -> Iterator[Finding]:
 
 
 def _limits() -> Iterator[Finding]:
-    """Those that a run checks before launch, for two actors."""
+    """The limits that a run checks before it starts, as a run with two actors would meet them."""
 
     def limit(subject: str, kind: int, check: Callable[[int], None], needed: int) -> Finding:
         try:
@@ -109,8 +114,8 @@ def _limits() -> Iterator[Finding]:
     yield limit("open files", resource.RLIMIT_NOFILE, machine.require_files, 2 * resources.NODE_FILES)
 
 
-def _topologies(probes: dict[str, Finding]) -> Iterator[Finding]:
-    topologies = {
+def _ways_to_run(probes: dict[str, Finding]) -> Iterator[Finding]:
+    ways = {
         "one process": (["jax"], "rltoolkit train dqn"),
         "one process, Reverb": (["jax", "reverb"], "rltoolkit train dqn --replay=reverb"),
         "Launchpad": (["jax", "launchpad", "reverb"], "rltoolkit train dqn --run_distributed"),
@@ -118,7 +123,7 @@ def _topologies(probes: dict[str, Finding]) -> Iterator[Finding]:
         "Ray": (["jax", "ray"], "rltoolkit train dqn --run_distributed --launcher=ray"),
         "Slurm": (["jax", "ray"], "rltoolkit slurm --help"),
     }
-    for subject, (modules, command) in topologies.items():
+    for subject, (modules, command) in ways.items():
         obstacles = [probes[module] for module in modules if probes[module].status != OK]
         if subject == "Slurm" and not shutil.which("sbatch"):
             obstacles.append(Finding(NOTE, subject, "sbatch is not on the PATH. Submit from a cluster's login node."))

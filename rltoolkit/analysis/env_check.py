@@ -10,25 +10,47 @@ import numpy as np
 import tree
 
 from rltoolkit.adders.validation import Order, step_contents
+from rltoolkit.analysis import sampling
 from rltoolkit.analysis.findings import FAULT, NOTE, OK, Finding
-from rltoolkit.analysis.sampling import sample
 from rltoolkit.arrays import named_leaves
 from rltoolkit.core.actions import action_mask, agents_that_fit
-from rltoolkit.environments import BatchedEnvironment, factories
+from rltoolkit.environments import BatchedEnvironment, NamedEnvironment, factories
 from rltoolkit.errors import InputError, TimestepError
+from rltoolkit.fields import check_whole_number
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 
 _REPEATED_STEPS = 200  # of each run that is compared with another
 
 
-def check(factory: factories.Factory, num_steps: int) -> Iterator[Finding]:
-    """Stops after a fault that leaves nothing more to learn. An exception of the env's own is raised as it is."""
+def check_env(environment: str | factories.Factory, *, num_steps: int = 1200) -> list[Finding]:
+    """Plays random legal actions in an env, and looks for faults in its spaces, timesteps, seeding and isolation.
+
+    It stops at a fault that makes the later checks pointless. An exception in the env is raised as it is.
+
+    Args:
+        environment: An environment factory, or a name as `NamedEnvironment` takes it.
+        num_steps: How many steps to play.
+
+    Returns:
+        A finding for each check. The env is sound if none of them `is_fault`.
+    """
+    factory = NamedEnvironment(environment) if isinstance(environment, str) else environment
+    if not callable(factory):
+        raise InputError(
+            f"Expected an env's name or a function that makes a new env, such as `lambda seed: MyEnv()`, "
+            f"but got {environment!r:.80}."
+        )
+    return list(_findings(factory, check_whole_number(num_steps, "num_steps", low=2)))
+
+
+def _findings(factory: factories.Factory, num_steps: int) -> Iterator[Finding]:
     with contextlib.ExitStack() as stack:
 
         def make(seed: int, index: int) -> Any:
             return stack.enter_context(contextlib.closing(factories.call(factory, seed, index, False, 1)))
 
-        subject, (source, twin) = "instances", (make(1, 0), make(1, 1))
+        source, twin = make(1, 0), make(1, 1)
+        subject = "instances"  # of the check that is under way
         try:
             factories.refuse_shared(factory, [source, twin])
             yield Finding(OK, subject, "Each call of the factory gives a new env.")
@@ -123,7 +145,7 @@ class _Player:
 
     def _choose(self, step: Step) -> Tree:
         specs, legal = self.env.spec.actions, action_mask(step.observation)
-        action = sample(specs, self.env.num_envs, self._random)
+        action = sampling.sample(specs, self.env.num_envs, self._random)
         if legal is None:
             return action
         edges = np.cumsum([0, *[n for spec in tree.flatten(specs) if spec.discrete for n in np.ravel(spec.num_values)]])

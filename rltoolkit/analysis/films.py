@@ -2,23 +2,31 @@
 
 import contextlib
 import ctypes.util
+import dataclasses
+import math
 import os
 import pathlib
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
 import tree
 
-from rltoolkit.analysis.evaluation import play
+from rltoolkit import extras
+from rltoolkit.agents import Agent
+from rltoolkit.analysis import evaluation
+from rltoolkit.analysis.saved_run import SavedRun
+from rltoolkit.core.model import NetworkFactory
 from rltoolkit.environments import BatchedEnvironment, NamedEnvironment, factories
 from rltoolkit.errors import InputError, RunError
-from rltoolkit.experiments import Policy
+from rltoolkit.experiments import Policy, output_files
+from rltoolkit.fields import check_whole_number
 from rltoolkit.seeding import seeds
 from rltoolkit.specs import IDLE, ArraySpec, Step, Tree
+from rltoolkit.system import machine
 
 _LEAST_SIDE = 320  # smaller frames are enlarged by a whole factor
 _ENCODING = {
@@ -27,23 +35,74 @@ _ENCODING = {
     # A palette for each frame: one for the whole film would hold every frame in memory.
     ".gif": ["-vf", "split[a][b];[a]palettegen=stats_mode=single[p];[b][p]paletteuse=new=1:dither=none"],
 }
-SUFFIXES = tuple(_ENCODING)
 
 Camera = Callable[[Step], np.ndarray]
 
 
-def prepare_headless() -> None:
-    """Call it before any env is made: SDL and MuJoCo choose how to draw as they load."""
-    os.environ.setdefault("SDL_AUDIODRIVER", "dummy")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if sys.platform == "linux" and not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
-        if os.environ.get("SDL_VIDEODRIVER", "dummy") == "dummy":  # under which some envs do not draw at all
-            os.environ["SDL_VIDEODRIVER"] = "offscreen"
-        if library := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
-            os.environ.setdefault("MUJOCO_GL", library.lower())
+@dataclasses.dataclass(frozen=True)
+class FilmResult:
+    """A film of one episode.
+
+    Attributes:
+        path: Its file.
+        frames: How many pictures it holds.
+        episode_return: The return of that episode.
+    """
+
+    path: pathlib.Path
+    frames: int
+    episode_return: float
 
 
 def film(
+    workdir: str | os.PathLike[str],
+    output: str | os.PathLike[str],
+    *,
+    max_steps: int = 2000,
+    seed: int = 0,
+    checkpoint: Literal["last", "best"] = "last",
+    member: int | None = None,
+    environment_factory: factories.Factory | None = None,
+    agent: Agent | type[Agent] | None = None,
+    network_factory: NetworkFactory | None = None,
+) -> FilmResult:
+    """Films one episode of a run's policy. It needs the `video` extra, and no display.
+
+    MuJoCo chooses how to draw when it is imported. If your program has imported it already, on a machine with no
+    display, set MUJOCO_GL to `egl` or `osmesa` before that.
+
+    Args:
+        workdir: The run folder.
+        output: The .mp4 or .gif file to write.
+        max_steps: The film ends after this many steps.
+        seed: As for `evaluate`, and so are the other arguments.
+
+    Raises:
+        InputError: As `evaluate` does, or the env draws nothing.
+    """
+    max_steps = check_whole_number(max_steps, "max_steps", low=1)
+    seed = check_whole_number(seed, "seed", low=0)
+    run = SavedRun(workdir, checkpoint, member, agent, network_factory)
+    factory = environment_factory or run.environment_factory()
+    extras.require("video", "Filming")
+    with output_files.named(output, list(_ENCODING)) as file, machine.variables(_headless_variables()):
+        frames, episode_return = _record(run.policy(), factory, file.partial, max_steps, seed)
+    return FilmResult(file.path, frames, episode_return)
+
+
+def _headless_variables() -> dict[str, str]:
+    """The environment variables that let SDL and MuJoCo draw without a display. They read them as they load."""
+    wanted, given = {"SDL_AUDIODRIVER": "dummy", "PYGAME_HIDE_SUPPORT_PROMPT": "1"}, dict(os.environ)
+    if sys.platform == "linux" and not (given.get("DISPLAY") or given.get("WAYLAND_DISPLAY")):
+        wanted["SDL_VIDEODRIVER"] = "offscreen"
+        if given.get("SDL_VIDEODRIVER") == "dummy":  # under which some envs do not draw at all
+            del given["SDL_VIDEODRIVER"]
+        if library := next(filter(ctypes.util.find_library, ("EGL", "OSMesa")), None):
+            wanted["MUJOCO_GL"] = library.lower()
+    return {name: value for name, value in wanted.items() if name not in given}
+
+
+def _record(
     policy: Policy, factory: factories.Factory, path: pathlib.Path, max_steps: int, seed: int
 ) -> tuple[int, float]:
     """Returns the number of frames, and the episode's return."""
@@ -53,7 +112,7 @@ def film(
         env = factories.to_batched(source, env_seed, find_mask=True)
         with _encoder(path, _frame_rate(source)) as write:
             filmed = _Filmed(env, _camera(source, env), write)
-            (episode,) = play(policy, filmed, 1, max_steps, seed).episodes
+            (episode,) = evaluation.play(policy, filmed, 1, max_steps, seed).episodes
     if filmed.is_blank:
         raise InputError(
             "Every frame was one and the same colour, so no film was written. "
@@ -72,12 +131,12 @@ class _Filmed(BatchedEnvironment):
         self._first_pixel: np.ndarray | None = None
 
     def reset(self) -> Step:
-        return self._shoot(self._env.reset())
+        return self._take_picture(self._env.reset())
 
     def step(self, action: Tree) -> Step:
-        return self._shoot(self._env.step(action))
+        return self._take_picture(self._env.step(action))
 
-    def _shoot(self, step: Step) -> Step:
+    def _take_picture(self, step: Step) -> Step:
         if np.any(step.step_type[: self.seats] != IDLE):
             image = _as_rgb(self._camera(step))
             if self._first_pixel is None:
@@ -147,7 +206,7 @@ def _as_rgb(frame: Any) -> np.ndarray:
     if image.dtype.kind in "fb":
         image = np.clip(image * (255.0 if image.max() <= 1 else 1.0), 0, 255)
     image = np.broadcast_to(np.atleast_3d(image)[..., :3], (*image.shape[:2], 3)).astype(np.uint8)
-    factor = -(-_LEAST_SIDE // max(image.shape[:2]))
+    factor = math.ceil(_LEAST_SIDE / max(image.shape[:2]))
     return image if factor == 1 else image.repeat(factor, 0).repeat(factor, 1)
 
 

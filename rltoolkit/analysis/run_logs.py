@@ -1,68 +1,24 @@
-"""Finds run folders, reads their logs, and groups those that are known to differ only in their seed."""
+"""Finds run folders, and groups those that are known to differ only in their seed."""
 
-import dataclasses
-import functools
-import json
+import os
 import pathlib
-import re
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from rltoolkit.errors import InputError
-from rltoolkit.run_folder.folders import CONFIG, SUMMARY, read_lines, read_record
+from rltoolkit.run_folder.folders import CONFIG
+from rltoolkit.run_folder.stored_run import StoredRun
 
-_FINDINGS = "spec|state|rows|tuned|probe|code|launches|run_id|.*_version"
-_INCIDENTAL = re.compile(
-    rf"{_FINDINGS}|seed|loggers|max_restarts|env_start_interval|eval_every|eval_episodes|.*checkpoint.*|.*_timeout"
-    r"|.*_per_actor|.*_per_learner"
-)
 _TOPOLOGY = ("launcher", "num_actors")  # in summary.json
 _LONGEST_LABEL = 90
 
 
-@dataclasses.dataclass
-class Run:
-    folder: pathlib.Path
-
-    @functools.cached_property
-    def record(self) -> dict[str, Any]:
-        return read_record(self.folder)
-
-    @functools.cached_property
-    def summary(self) -> dict[str, Any]:
-        """Empty while the run is going on."""
-        try:
-            return dict(json.loads((self.folder / SUMMARY).read_text("utf-8-sig")))
-        except (OSError, ValueError, TypeError):
-            return {}
-
-    @functools.cached_property
-    def metrics(self) -> list[dict[str, Any]]:
-        return read_lines(self.folder)
-
-    @functools.cached_property
-    def earlier_values(self) -> list[tuple[int, dict[str, Any]]]:
-        """For each launch that learned under other values than the last: the step it reached, and those values."""
-        if not (self.folder / CONFIG).exists():
-            return []
-        last, found = _flat(self.record), []
-        for launch in self.record.get("launches", []):
-            if other := {key: value for key, value in _flat(launch["values"]).items() if value != last.get(key)}:
-                found.append((launch["end_step"], other))
-        if self.record["format_version"] == 1 and not self.record.get("eval_every"):
-            # It lists no launches, but each one that finished left a final evaluation.
-            ends = [line["actor_steps"] for line in self.metrics if "eval_return_mean" in line]
-            found += [(end, {"max_num_actor_steps": end}) for end in ends if end < last["max_num_actor_steps"]]
-        return found
-
-
-def find(paths: Sequence[str]) -> list[Run]:
+def find(paths: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
     """Each path is a run folder, or a folder with runs below it, such as a sweep's."""
-    found: dict[pathlib.Path, Run] = {}
+    found: dict[pathlib.Path, StoredRun] = {}
     for path in map(pathlib.Path, paths):
         if not (folders := list(_run_folders(path.expanduser(), depth=3))):
             raise InputError(f"{path} is not a run folder, and holds none: there is no {CONFIG} in it.")
-        found |= {folder.resolve(): Run(folder) for folder in folders}
+        found |= {folder.resolve(): StoredRun(folder) for folder in folders}
     return list(found.values())
 
 
@@ -74,10 +30,10 @@ def _run_folders(path: pathlib.Path, depth: int) -> Iterator[pathlib.Path]:
             yield from _run_folders(child, depth - 1)
 
 
-def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
+def group(runs: Sequence[StoredRun]) -> dict[str, list[StoredRun]]:
     """By a label that says how each group differs from the others."""
     traits = [_traits(run) for run in runs]
-    groups: dict[str, list[Run]] = {}
+    groups: dict[str, list[StoredRun]] = {}
     for run, own in zip(runs, traits, strict=True):
         peers = [each for each in traits if each["agent_name"] == own["agent_name"]]
         names = _varying(("agent_name", "env_name"), traits)
@@ -94,9 +50,9 @@ def group(runs: Sequence[Run]) -> dict[str, list[Run]]:
     return groups
 
 
-def _known_alike(runs: Sequence[Run]) -> list[list[Run]]:
+def _known_alike(runs: Sequence[StoredRun]) -> list[list[StoredRun]]:
     """Splits runs that have the same settings by what settings do not show: their code and their past."""
-    parts: dict[str, list[Run]] = {}
+    parts: dict[str, list[StoredRun]] = {}
     for run in runs:
         record, code = run.record, run.record.get("code", {})
         env_is_known = record.get("env_name") or code.get("environment_factory")
@@ -114,13 +70,8 @@ def _known_alike(runs: Sequence[Run]) -> list[list[Run]]:
     return alike
 
 
-def _label_by_folder(runs: Sequence[Run]) -> str:
+def _label_by_folder(runs: Sequence[StoredRun]) -> str:
     return f"{runs[0].folder}, ..." if len(runs) > 1 else str(runs[0].folder)
-
-
-def essentials(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The entries of a config that bear on what its run learns, apart from the seed."""
-    return {key: value for key, value in record.items() if not _INCIDENTAL.fullmatch(key)}
 
 
 def _varying(keys: Sequence[str], traits: Sequence[dict[str, str]]) -> list[str]:
@@ -129,13 +80,7 @@ def _varying(keys: Sequence[str], traits: Sequence[dict[str, str]]) -> list[str]
     return [key for key in keys if len(values[key]) > 1]
 
 
-def _flat(record: Mapping[str, Any]) -> dict[str, Any]:
-    """The hyperparameters and the other essentials, side by side."""
-    values = essentials(record)
-    return {**values.pop("agent", {}), **values}
-
-
-def _traits(run: Run) -> dict[str, str]:
+def _traits(run: StoredRun) -> dict[str, str]:
     topology = {key: run.summary[key] for key in _TOPOLOGY if key in run.summary}
-    traits = {"agent_name": "", "env_name": "", **_flat(run.record), **topology}
+    traits = {"agent_name": "", "env_name": "", **run.values, **topology}
     return {key: str(value).removeprefix("custom:") for key, value in traits.items()}

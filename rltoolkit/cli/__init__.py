@@ -1,6 +1,7 @@
-"""The `rltoolkit` command, and the flags that the baseline scripts share."""
+"""The `rltoolkit` command, and its flags and exit codes for scripts of your own."""
 
-from rltoolkit.cli.commands.train import Flags, parse_flags, train
 from rltoolkit.cli.dispatch import main
+from rltoolkit.cli.exits import exit_codes
+from rltoolkit.cli.scripts import Flags, parse_flags, train
 
-__all__ = ["Flags", "main", "parse_flags", "train"]
+__all__ = ["Flags", "exit_codes", "main", "parse_flags", "train"]

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 import rltoolkit
-from rltoolkit.cli.exit_codes import exit_codes
+from rltoolkit.cli.exits import exit_codes
 from rltoolkit.errors import InputError, suggest
 
 # Each command is the `command(argv)` of its module in `commands`, which is imported only when it is used.
@@ -18,12 +18,16 @@ _COMMANDS = {
     "slurm": "Write and submit a Slurm job that trains on Ray",
     "graph": "Show an experiment's nodes without launching it",
     "check-env": "Look for faults in an env",
-    "doctor": "Show what works on this machine, and how to mend the rest",
+    "doctor": "Show what works on this machine, and how to fix the rest",
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    """Runs a command line, by default this process's."""
+    """Runs a command line, as the `rltoolkit` command does. A failure prints its message and raises `SystemExit`.
+
+    Args:
+        argv: The words after `rltoolkit`. None: those of this process.
+    """
     name, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     with exit_codes():
         if name in ("-h", "--help"):

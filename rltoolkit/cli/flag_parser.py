@@ -9,20 +9,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn, TypeVar
 
 from rltoolkit.errors import InputError, suggest
-from rltoolkit.fields import described_fields, parse, type_of
+from rltoolkit.fields import Flag, as_text, described_fields, flags_of, parse, type_of
 
-Known = Mapping[str, tuple[Any, str]]  # each flag's dataclass and field
 T = TypeVar("T")
 
 HELP = ("-h", "--help")
 
 
-def flags_of(cls: Any, prefix: str = "") -> dict[str, tuple[Any, str]]:
-    return {prefix + name: (cls, name) for name in described_fields(cls)}
-
-
 def read_command(argv: Sequence[str], cls: type[T], usage: str) -> tuple[list[str], T]:
-    """The words that are no flags, and the flags as a `cls`. With --help it describes them, and exits."""
+    """The operands, which are the words that are not flags, and the flags as a `cls`. With --help it exits."""
     known, operands = flags_of(cls), list[str]()
     if asks_for_help(argv):
         show_help(usage, describe(known, {}))
@@ -42,12 +37,12 @@ def asks_for_help(argv: Sequence[str]) -> bool:
 
 
 def show_help(*paragraphs: str) -> NoReturn:
-    print("\n\n".join(paragraphs), flush=True)
+    print("\n\n".join(filter(None, paragraphs)), flush=True)
     sys.exit(0)
 
 
-def read(argv: Sequence[str], known: Known, operands: list[str] | None = None) -> dict[str, Any]:
-    """Takes `--name=value` and `--name value`; for a switch, `--name` and `--noname` too. The last one holds.
+def read(argv: Sequence[str], known: Mapping[str, Flag], operands: list[str] | None = None) -> dict[str, Any]:
+    """Takes `--name=value` and `--name value`; for a switch, `--name` and `--noname` too. A later flag wins.
 
     Any other word is added to `operands`, or refused if there is no such list.
     """
@@ -87,18 +82,7 @@ def split_sbatch(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     return options, [word for word in argv if not word.startswith(prefix)]
 
 
-def as_text(value: Any) -> str:
-    """A value as its flag takes it."""
-    if isinstance(value, tuple | list):
-        return ",".join(map(as_text, value))
-    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
-
-
-def as_words(values: Mapping[str, Any]) -> list[str]:
-    return [f"--{flag}={as_text(value)}" for flag, value in values.items()]
-
-
-def describe(known: Known, defaults: Mapping[str, Any]) -> str:
+def describe(known: Mapping[str, Flag], defaults: Mapping[str, Any]) -> str:
     """Each flag with its default and meaning."""
     width, entries = min(shutil.get_terminal_size().columns, 110), []
     for flag, (cls, name) in known.items():

@@ -1,28 +1,49 @@
-"""One config, run in one process or as a graph of nodes."""
+"""One config, run in one process or as a graph of nodes, once or in a sweep."""
 
 from typing import TYPE_CHECKING, Any
 
 from rltoolkit import lazy
 from rltoolkit.environments.observed import Trajectory
 from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.experiments.presets import preset
 from rltoolkit.run_folder.folders import Result
 
 if TYPE_CHECKING:
     from rltoolkit.experiments.run import make_distributed_experiment, run_distributed, run_experiment
     from rltoolkit.experiments.saved_policy import Policy, load_policy
+    from rltoolkit.experiments.sweeps.sbatch import SlurmJob, submit_to_slurm
+    from rltoolkit.experiments.sweeps.search import Range
+    from rltoolkit.experiments.sweeps.sweep import SweepResult, sweep
 
 __all__ = [
     "ExperimentConfig",
     "Policy",
+    "Range",
     "Result",
+    "SlurmJob",
+    "SweepResult",
     "Trajectory",
     "load_policy",
     "make_distributed_experiment",
+    "preset",
     "run_distributed",
     "run_experiment",
+    "submit_to_slurm",
+    "sweep",
 ]
+_LOADED_ON_FIRST_USE = {
+    "make_distributed_experiment": "run",
+    "run_distributed": "run",
+    "run_experiment": "run",
+    "Policy": "saved_policy",
+    "load_policy": "saved_policy",
+    "SlurmJob": "sweeps.sbatch",
+    "submit_to_slurm": "sweeps.sbatch",
+    "Range": "sweeps.search",
+    "SweepResult": "sweeps.sweep",
+    "sweep": "sweeps.sweep",
+}
 
 
 def __getattr__(name: str) -> Any:
-    homes = dict.fromkeys(["make_distributed_experiment", "run_distributed", "run_experiment"], "run")
-    return lazy.export(__name__, name, {**homes, "Policy": "saved_policy", "load_policy": "saved_policy"})
+    return lazy.export(__name__, name, _LOADED_ON_FIRST_USE)

@@ -2,8 +2,7 @@ import gymnasium
 import numpy as np
 import pytest
 
-from rltoolkit.analysis import env_check
-from rltoolkit.environments import NamedEnvironment
+from rltoolkit import analysis
 from tests import toy
 
 
@@ -56,7 +55,7 @@ SHARED = toy.Env()
     ],
 )
 def test_each_fault_is_found_and_nothing_else(factory, status, subject, text):
-    (finding,) = [each for each in env_check.check(factory, 30) if each.status != "ok"]
+    (finding,) = [each for each in analysis.check_env(factory, num_steps=30) if each.status != "ok"]
     assert (finding.status, finding.subject) == (status, subject)
     assert text in finding.text
 
@@ -72,7 +71,7 @@ def test_each_fault_is_found_and_nothing_else(factory, status, subject, text):
 )
 def test_sound_envs_pass(name, package):
     pytest.importorskip(package)
-    findings = list(env_check.check(NamedEnvironment(name), 40))
+    findings = analysis.check_env(name, num_steps=40)
     assert [finding for finding in findings if finding.status == "FAULT"] == []
     assert findings[-1].subject == "isolation"
 

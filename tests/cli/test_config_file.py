@@ -5,7 +5,6 @@ import sys
 import pytest
 
 from rltoolkit import cli
-from rltoolkit.cli.commands import train
 from rltoolkit.experiments import preflight
 
 RUN = pathlib.Path(__file__).parents[1] / "fixtures" / "run_format_1" / "run"
@@ -40,10 +39,10 @@ def test_flags_override_the_file_and_the_file_overrides_presets(encoding, newlin
     )
 
 
-def test_a_runs_config_gives_the_same_run_again(tmp_path):
+def test_a_runs_config_gives_the_same_run_again(tmp_path, launches):
     def record(*words):
-        name, rest = train.split_agent(words, "")
-        return preflight.make_plan(train.make_config(cli.parse_flags(name, rest)), "local").record
+        cli.main(["train", *words])
+        return preflight.make_plan(launches[-1]["config"], "local").record
 
     first = record("rainbow", "--env_name=Acrobot-v1", "--seed=4", "--agent.hidden_sizes=5", "--num_envs=none")
     (tmp_path / "config.json").write_text(json.dumps(first, indent=2), "utf-8-sig", newline="\r\n")
@@ -63,17 +62,14 @@ def test_a_runs_config_gives_the_same_run_again(tmp_path):
         ("agent.hidden_sizes = 64", "agent.hidden_sizes must be a list"),
         ("agent.discount = 2", "agent.discount must be at most 1"),
         ('replay = "reverv"', "Did you mean 'reverb'"),
-        ("num_steps = 1\nmax_num_actor_steps = 2", "set twice"),
+        ("max_num_actor_steps = 2", "Its flag is num_steps"),
+        ('{"seed": 1}', "is not valid TOML"),
         ("overwrite = true", "Give it as a flag"),
         ('agent = "dqn"', 'write agent_name = "dqn"'),
         ('agent_name = "DQN"', "Did you mean 'dqn'"),
         ("# nothing", "holds no settings"),
         ('agent_name = "ppo"', "is for the agent 'ppo'"),
         ("seed = 1\nenv_name = Pong", "line 2"),
-        ('{"seed": 1, "seed": 2}', "'seed' is set twice"),
-        ('{"format_version": 99}', "Upgrade rltoolkit"),
-        ('{"format_version": 1, "env_name": null}', "Pass --env_name"),
-        ('{"agent_name": "custom:Mine"}', "not built in"),
         ("seed = 1".encode("utf-16"), "Save it as UTF-8"),
         (None, "Cannot read a.toml: No such file"),
     ],
@@ -85,3 +81,28 @@ def test_a_bad_file_is_named_with_the_fix(text, message, tmp_path, capsys):
     with pytest.raises(SystemExit, match="2"):
         cli.main(["train", "dqn", "--config=a.toml"])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.json", '{"seed": 1, "seed": 2}', "'seed' is set twice"),
+        ("a.json", '{"format_version": 99}', "Upgrade rltoolkit"),
+        ("a.json", '{"format_version": 1, "env_name": null}', "Pass --env_name"),
+        ("a.json", '{"agent_name": "custom:Mine"}', "not built in"),
+        ("a.json", '{"agent": {"n_steps": 1}}', "Did you mean 'agent.n_step'"),
+        ("a.json", "seed = 1", "is not valid JSON"),
+        ("a.cfg", "seed = 1", "must be a .toml file"),
+    ],
+)
+def test_the_suffix_says_what_a_file_is(name, text, message, command, tmp_path):
+    (tmp_path / name).write_text(text)
+    code, shown = command("train", "dqn", f"--config={name}")
+    assert code == 2
+    assert message in shown
+
+
+def test_a_copy_of_a_run_that_had_one_env_does_not_get_todays_default(launches, tmp_path):
+    (tmp_path / "a.json").write_text('{"env_name": "CartPole-v1", "num_envs": null}')
+    cli.main(["train", "ppo", "--config=a.json"])
+    assert launches[0]["config"].num_envs == 1

@@ -33,7 +33,7 @@ def elsewhere(tmp_path, monkeypatch):
     ],
 )
 def test_the_forms_of_a_switch(flags, distributed):
-    assert cli.parse_flags("dqn", flags)._launch.run_distributed is distributed
+    assert cli.parse_flags("dqn", flags).run_distributed is distributed
 
 
 def test_flags_override_presets_and_take_their_fields_types():

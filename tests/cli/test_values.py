@@ -64,6 +64,19 @@ def test_a_value_that_a_script_sets_holds_on_a_resume():
     assert (saved["max_restarts"], saved["keep_checkpoints"], saved["agent"]["hidden_sizes"]) == (8, 9, [4])
 
 
+def test_a_scripts_own_setting_beats_the_preset_but_not_a_flag(launches):
+    script = RUN_DQN.read_text().replace("network_factory=None,", "num_envs=3, max_restarts=7,")
+    run_script(script.replace("flags.num_steps", "100_000"), "--max_restarts=2")  # the class's default, not CartPole's
+    config = launches[0]["config"]
+    assert (config.num_envs, config.max_restarts, config.max_num_actor_steps) == (3, 2, 100_000)
+
+
+def test_a_script_exits_as_the_command_does(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        run_script(RUN_DQN.read_text(), "--env_name=CartPol-v1")
+    assert capsys.readouterr().err.startswith("error: There is no env named")
+
+
 @pytest.mark.parametrize("words", [["train"], ["slurm", "--dry_run"]])
 def test_the_runs_values_do_not_turn_one_agent_into_another(words, command):
     shutil.copytree(FIXTURE.parent / "qr_dqn", "run")

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from rltoolkit import InputError, experiments
 from rltoolkit.experiments.sweeps import search
 from tests import commands, toy
 
@@ -40,6 +41,33 @@ def test_the_table_ranks_the_mean_over_seeds(command, tmp_path):
     assert command(*words, "--slurm", "--sbatch.partition=cpu")[0] == 0
     script = (tmp_path / "sweep/job.sbatch").read_text()
     assert all(part in script for part in ("--array=0-2", "--partition=cpu", "n_step=5/seed_1"))
+
+
+def test_from_python_a_sweep_trains_and_the_same_call_finds_it_finished(command):
+    flags = {"num_steps": 64, "eval_episodes": 1, "loggers": [], "agent.hidden_sizes": [4], "agent.unroll_length": 2}
+    first = experiments.sweep("ppo", {"agent.num_epochs": [1]}, flags=flags, seeds=range(3, 4))
+    ((row,),) = first.rankings
+    summary = toy.summary("runs/sweep_ppo_CartPole-v1/num_epochs=1/seed_3")
+    assert (row.point, row.score.mean) == ({"agent.num_epochs": 1}, summary["eval_return_mean"])
+    assert (summary["num_envs"], first.unfinished, first.csv.name) == (16, [], "results.csv")
+    again = experiments.sweep("ppo", {"agent.num_epochs": [1, 2]}, flags=flags, seeds=[3], dry_run=True)
+    assert [trial.point for trial in again.unfinished] == [{"agent.num_epochs": 2}]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"vary": {"agent.n_step": 3}}, "give a list of values or a Range"),
+        ({"vary": {"agent.n_step": [1.5]}}, "must be a whole number"),
+        ({"vary": {"agent.n_step": experiments.Range(3, 1)}, "trials": 2}, "from a lower number to a higher"),
+        ({"vary": {}, "flags": {"num_step": 5}}, "Did you mean 'num_steps'"),
+        ({"vary": {}, "seeds": 3}, "must be a list"),
+    ],
+)
+def test_bad_arguments_start_nothing(arguments, message, command, tmp_path):
+    with pytest.raises(InputError, match=message):
+        experiments.sweep("dqn", **arguments)
+    assert not list(tmp_path.iterdir())
 
 
 def test_an_interrupted_sweep_saves_and_resumes_and_reports_the_run_that_fails(command, tmp_path, monkeypatch):

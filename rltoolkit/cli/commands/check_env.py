@@ -4,8 +4,9 @@ import dataclasses
 import sys
 from collections.abc import Sequence
 
-from rltoolkit.analysis.findings import FAULT
-from rltoolkit.cli import flag_parser, user_code
+from rltoolkit import analysis
+from rltoolkit.cli import flag_parser
+from rltoolkit.experiments.requests import user_code
 from rltoolkit.fields import Checked, param
 
 _USAGE = """usage: rltoolkit check-env NAME [FLAGS]
@@ -24,12 +25,12 @@ def command(argv: Sequence[str]) -> None:
     reference = options.environment_factory
     name = flag_parser.only_operand([*operands, *filter(None, [reference])], "env", _USAGE)
     factory = user_code.locate(reference, "--environment_factory") if reference else user_code.environment(name)
-    from rltoolkit.analysis import env_check
 
-    faults = 0
-    for finding in env_check.check(factory, options.num_steps):
-        print(finding.line(9), flush=True)
-        faults += finding.status == FAULT
-    print(f"{name} has {faults} fault{'s' * (faults > 1)}." if faults else f"Found no fault in {name}.")
-    if faults:
+    findings = analysis.check_env(factory, num_steps=options.num_steps)
+
+    for finding in findings:
+        print(finding.as_text(subject_width=9))
+    if faults := sum(finding.is_fault for finding in findings):
+        print(f"{name} has {faults} {'fault' if faults == 1 else 'faults'}.")
         sys.exit(1)
+    print(f"Found no fault in {name}.")

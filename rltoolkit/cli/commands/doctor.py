@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Sequence
 
-from rltoolkit.analysis.findings import FAULT
+from rltoolkit import analysis
 from rltoolkit.cli import flag_parser
 from rltoolkit.errors import InputError
 
 _USAGE = """usage: rltoolkit doctor
 
-Shows versions, devices, limits and the topologies that work here. It exits with 1 if something installed is broken."""
+Shows versions, devices, limits and the ways to run that work here. It exits with 1 if something installed is broken."""
 
 
 def command(argv: Sequence[str]) -> None:
@@ -17,10 +17,8 @@ def command(argv: Sequence[str]) -> None:
         flag_parser.show_help(_USAGE)
     if argv:
         raise InputError(f"doctor takes no arguments, but got {argv[0]!r}.")
-    from rltoolkit.analysis import doctor
-
-    sections = doctor.examine()
+    sections = analysis.check_machine()
     for title, findings in sections.items():
-        print("\n".join([title, *[finding.line(19) for finding in findings]]))
-    if any(finding.status == FAULT for findings in sections.values() for finding in findings):
+        print("\n".join([title, *[finding.as_text(subject_width=19) for finding in findings]]))
+    if any(finding.is_fault for findings in sections.values() for finding in findings):
         sys.exit(1)

@@ -1,19 +1,18 @@
 """`rltoolkit evaluate`."""
 
-import contextlib
 import dataclasses
 import json
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from rltoolkit import extras
-from rltoolkit.cli import flag_parser, user_code
-from rltoolkit.cli.saved_flags import PolicyFlags, SavedRun
+from rltoolkit import analysis
+from rltoolkit.cli import flag_parser
+from rltoolkit.cli.policy_flags import PolicyFlags
+from rltoolkit.environments import factories
 from rltoolkit.errors import InputError, RunError
+from rltoolkit.experiments.requests import user_code
 from rltoolkit.fields import param
 from rltoolkit.monitoring import intervals
-from rltoolkit.run_folder import folders
 from rltoolkit.system import streams
 
 _USAGE = "usage: rltoolkit evaluate RUN [FLAGS]\n\nPlays a run's policy, and gives its mean return."
@@ -33,52 +32,32 @@ class Options(PolicyFlags):
 
 def command(argv: Sequence[str]) -> None:
     operands, options = flag_parser.read_command(argv, Options, _USAGE)
-    run = SavedRun(flag_parser.only_operand(operands, "run folder", _USAGE), options)
-    factory = _factory(run, options)
-    from rltoolkit.analysis import evaluation, films, output_files
+    run = flag_parser.only_operand(operands, "run folder", _USAGE)
+    shared = {"seed": options.seed, "environment_factory": _factory(options), **options.policy_arguments()}
 
-    with contextlib.ExitStack() as stack:
-        if options.video is not None:
-            extras.require("video", "--video")
-            film = stack.enter_context(output_files.named(options.video, films.SUFFIXES))
-            films.prepare_headless()
-        policy = run.policy(run.agent())
-        if options.video:
-            frames, filmed_return = films.film(policy, factory, film.partial, options.video_steps, options.seed)
-    if options.video and not options.json:
-        print(f"Wrote {options.video}: {frames:,} frames, return {filmed_return:g}.")
+    if options.video is not None:  # first, because MuJoCo chooses how to draw when the first env imports it
+        film = analysis.film(run, options.video, max_steps=options.video_steps, **shared)
+        if not options.json:
+            print(f"Wrote {options.video}: {film.frames:,} frames, return {film.episode_return:g}.")
+    result = analysis.evaluate(run, episodes=options.episodes, num_envs=options.num_envs, **shared)
 
-    num_envs = min(options.episodes, options.num_envs or run.record["num_envs"] or 1)
-    with evaluation.make_envs(factory, num_envs, options.seed) as env:
-        played = evaluation.play(policy, env, options.episodes, run.record["eval_max_steps"], options.seed)
-    returns = [episode.episode_return for episode in played.episodes]
-    score, steps = intervals.estimate(returns), policy._progress[0]
     if options.json:
-        interval = None if score.margin is None else [score.mean - score.margin, score.mean + score.margin]
-        result = {"actor_steps": steps, "mean": score.mean, "interval_95": interval, "returns": returns}
-        print(json.dumps(result | {"cut_off": played.cut_off}))
+        print(json.dumps(dataclasses.asdict(result)))
     else:
-        print(f"The {options.checkpoint} policy, from step {steps:,}: {intervals.describe_returns(returns)}.")
-        if len(returns) > 1:
-            print(f"The returns range from {min(returns):g} to {max(returns):g}.")
-        if played.cut_off:
-            print(intervals.describe_cut_off(played.cut_off, len(returns)))
+        score = intervals.describe_returns(result.returns)
+        print(f"The {options.checkpoint} policy, from step {result.actor_steps:,}: {score}.")
+        if len(result.returns) > 1:
+            print(f"The returns range from {min(result.returns):g} to {max(result.returns):g}.")
+        if result.cut_off:
+            print(intervals.describe_cut_off(result.cut_off, len(result.returns)))
     sys.stdout.flush()
     if fault := streams.forgiving(sys.stdout).fault:  # the result is nowhere else
         raise RunError(f"Cannot write the result: {fault.strerror}.")
 
 
-def _factory(run: SavedRun, options: Options) -> Any:
+def _factory(options: Options) -> factories.Factory | None:
     if options.environment_factory and options.env_name:
         raise InputError("Give --env_name or --environment_factory, not both.")
     if options.environment_factory:
         return user_code.locate(options.environment_factory, "--environment_factory")
-    if options.env_name:
-        return user_code.environment(options.env_name)
-    if name := run.record["env_name"]:
-        user_code.check_recorded_env(name, run.folder / folders.CONFIG)
-        return user_code.environment(name)
-    raise InputError(
-        "The run made its env in code, and a run folder holds none. "
-        "Pass --env_name=NAME or --environment_factory=MODULE:NAME."
-    )
+    return user_code.environment(options.env_name) if options.env_name else None

@@ -3,10 +3,10 @@
 import dataclasses
 from collections.abc import Sequence
 
-from rltoolkit import extras
-from rltoolkit.cli import flag_parser, requests
-from rltoolkit.cli.commands import train
-from rltoolkit.fields import Checked, param
+from rltoolkit import analysis
+from rltoolkit.cli import training_flags
+from rltoolkit.experiments.requests.request import Request
+from rltoolkit.fields import Checked, flags_of, param
 
 _USAGE = """usage: rltoolkit graph NAME [FLAGS]
 
@@ -19,31 +19,17 @@ class Options(Checked):
 
 
 def command(argv: Sequence[str]) -> None:
-    own = flag_parser.flags_of(Options)
-    agent_name, rest = train.split_agent(argv, _USAGE, own)
-    request = requests.read(agent_name, rest, _USAGE, own)
-    output, flags = request.chosen.get("output"), train.make_flags(request.without("output").resuming())
-    from rltoolkit.analysis import diagram, output_files
-    from rltoolkit.experiments import launchers, preflight
-    from rltoolkit.nodes.graph import make_graph
-    from rltoolkit.nodes.plan import LOCAL
-
-    config, launch = train.make_config(flags), flags._launch
-    if launch.run_distributed:
-        launch_type = launch.lp_launch_type or "local_mp"
-        launcher = launchers.choose_launcher(launch.launcher, launch.ray_address, launch_type)
-        # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
-        plan = preflight.make_plan(config, launcher, launch.num_actors or 2, on_cluster=True)
-    else:
-        plan = preflight.make_plan(config, LOCAL)
-    graph, title = make_graph(config, plan), plan.title.removesuffix(f" in {plan.workdir}")
-    if output is None:
-        return print(diagram.as_text(graph, title))
-    with output_files.named(output, [*output_files.PICTURES, ".dot"]) as file:
-        path = file.partial
-        if path.suffix == ".dot":
-            path.write_text(diagram.as_dot(graph, title) + "\n", "utf-8")
-        else:
-            extras.require("plot", "A picture of the graph")
-            diagram.draw(graph, title, path)
-    return print(f"Wrote {output}.")
+    agent_name, words = training_flags.split_agent(argv, _USAGE, flags_of(Options))
+    values = training_flags.read(agent_name, words, _USAGE, flags_of(Options))
+    output = values.pop("output", None)
+    request = Request.from_flags(agent_name, values).resuming()
+    config, launch = request.config(), request.launch()
+    text = analysis.describe_graph(
+        config,
+        launch.actors if launch.run_distributed else None,
+        output=output,
+        launcher=launch.launcher,
+        ray_address=launch.ray_address,
+        lp_launch_type=launch.lp_launch_type or "local_mp",
+    )
+    print(text if output is None else f"Wrote {output}.")

@@ -5,11 +5,10 @@ import pathlib
 import sys
 from collections.abc import Sequence
 
-from rltoolkit.cli import flag_parser, requests
-from rltoolkit.cli.commands import train
+from rltoolkit import experiments
+from rltoolkit.cli import flag_parser, training_flags
 from rltoolkit.errors import InputError
-from rltoolkit.experiments.sweeps import sbatch
-from rltoolkit.launch.ray import connection
+from rltoolkit.experiments.requests.request import Request
 
 _USAGE = """usage: rltoolkit slurm NAME [FLAGS] [--sbatch.OPTION=VALUE ...] [--dry_run]
        rltoolkit slurm SCRIPT.py [ARGUMENTS] [--sbatch.OPTION=VALUE ...] [--dry_run]
@@ -32,24 +31,25 @@ def command(argv: Sequence[str]) -> None:
     words = [word for word in rest if word not in ("--dry_run", "--dry-run")]
     if not words or words[0].startswith("-"):
         raise InputError(f"Name an agent or a script.\n{_USAGE}")
-    connection.require(None)
     training, folder = _script(words) if words[0].endswith(".py") else _agent(words)
 
-    job = sbatch.submit_cluster(training, folder, options, dry_run=words != rest)
+    job = experiments.submit_to_slurm(training, folder, sbatch=options, dry_run=words != rest)
+
     if job.id is None:
-        return print(f"Wrote {job.script}. Submit it with sbatch.")
-    return print(f"Submitted job {job.id}. Its output goes to {folder / f'slurm-{job.id}.log'}.")
+        print(f"Wrote {job.script}. Submit it with sbatch.")
+    else:
+        print(f"Submitted job {job.id}. Its output goes to {folder / f'slurm-{job.id}.log'}.")
 
 
 def _agent(words: list[str]) -> tuple[list[str], pathlib.Path]:
-    """Bad flags are refused now, rather than after hours in the queue."""
+    """The job's command and folder. Bad flags are refused now, rather than after hours in the queue."""
     name, flags = words[0], ["--run_distributed", "--ray_address=auto", *words[1:]]
-    parsed = train.make_flags(requests.read(name, flags, _USAGE).resuming())
-    train.make_config(parsed)
-    launch = parsed._launch
+    request = Request.from_flags(name, training_flags.read(name, flags, _USAGE)).resuming()
+    request.config()
+    launch = request.launch()
     if not launch.run_distributed or launch.ray_address != "auto" or launch.launcher not in (None, "ray"):
         raise InputError("The job always trains on a Ray cluster of its own. Leave out --ray_address and --launcher.")
-    workdir = pathlib.Path(parsed.settings["workdir"]).expanduser()
+    workdir = pathlib.Path(request.workdir()).expanduser()
     return [sys.executable, "-m", "rltoolkit", "train", name, *flags], workdir / "slurm"
 
 

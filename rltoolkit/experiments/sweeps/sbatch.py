@@ -10,29 +10,55 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from rltoolkit.analysis import output_files
 from rltoolkit.errors import InputError
+from rltoolkit.experiments import output_files
+from rltoolkit.launch.ray import connection
 
 _RUNNER = [sys.executable, "-m", "rltoolkit.launch.ray.slurm"]
 
 
-class Job(NamedTuple):
+class SlurmJob(NamedTuple):
+    """A job for Slurm.
+
+    Attributes:
+        script: The file for sbatch.
+        id: Slurm's number for the job. None after a dry run.
+    """
+
     script: pathlib.Path
-    id: str | None  # None after a dry run
+    id: str | None
 
 
-def submit_cluster(command: Sequence[str], folder: pathlib.Path, options: Sequence[str], dry_run: bool) -> Job:
-    """Submits a job that starts Ray on its hosts and runs the command."""
-    defaults = [f"--job-name={folder.parent.name}", "--nodes=1", "--ntasks-per-node=1", "--no-kill"]
-    if not any(option.startswith("--cpus-per-task") for option in options):
-        defaults += ["--exclusive", *["--mem=0"] * (not any(option.startswith("--mem") for option in options))]
+def submit_to_slurm(
+    command: Sequence[str], folder: str | os.PathLike[str], *, sbatch: Sequence[str] = (), dry_run: bool = False
+) -> SlurmJob:
+    """Submits a Slurm job that starts Ray on its hosts, and runs a command on the first of them.
+
+    Before its time limit, and on pre-emption, the command gets SIGTERM so that it saves, and the job is requeued.
+
+    Args:
+        command: The words of a program that calls `run_distributed` with `ray_address="auto"`.
+        folder: Where the job's script and its output go.
+        sbatch: Long options of sbatch, such as `--nodes=4`. Without `--cpus-per-task`, the job takes whole hosts.
+        dry_run: Write the script, and do not submit it.
+
+    Raises:
+        InputError: Ray or sbatch is missing, or Slurm refused the job.
+    """
+    connection.require(None)
+    folder = pathlib.Path(folder).expanduser()
+    defaults = [f"--job-name={folder.absolute().parent.name}", "--nodes=1", "--ntasks-per-node=1", "--no-kill"]
+    if not any(option.startswith("--cpus-per-task") for option in sbatch):
+        defaults.append("--exclusive")
+        if not any(option.startswith("--mem") for option in sbatch):
+            defaults.append("--mem=0")  # all of each host's memory
     body = f"exec {shlex.join([*_RUNNER, 'cluster', *command])}"
-    return _submit(body, folder, "slurm-%j.log", [*defaults, *options], dry_run, subjects=[body])
+    return _submit(body, folder, "slurm-%j.log", [*defaults, *sbatch], dry_run, subjects=[body])
 
 
 def submit_array(
     commands: Sequence[Sequence[str]], folder: pathlib.Path, options: Sequence[str] = (), dry_run: bool = False
-) -> Job:
+) -> SlurmJob:
     """Submits one job array with a task for each command line.
 
     A task gets SIGTERM before its time limit and on pre-emption, and is then requeued.
@@ -45,8 +71,8 @@ def submit_array(
 
 def _submit(
     body: str, folder: pathlib.Path, log: str, options: Sequence[str], dry_run: bool, subjects: Sequence[str]
-) -> Job:
-    """Of two options with one name, the later holds. `subjects` are as for `output_files.renew`."""
+) -> SlurmJob:
+    """Of two options with one name, the later wins. `subjects` are as for `output_files.renew`."""
     if not (dry_run or shutil.which("sbatch")):
         raise InputError("There is no sbatch on the PATH. Run this on a host of the Slurm cluster, or add --dry_run.")
     output = os.path.join(str(folder.absolute()).replace("%", "%%"), log)
@@ -60,8 +86,8 @@ def _submit(
     script = "\n".join(["#!/bin/bash", *directives.values(), "", *limits, body, ""])
     path = output_files.renew(folder / "job.sbatch", script, subjects)
     if dry_run:
-        return Job(path, None)
+        return SlurmJob(path, None)
     sbatch = subprocess.run(["sbatch", "--parsable", str(path)], capture_output=True, text=True)
     if sbatch.returncode:
         raise InputError(f"Slurm refused {path}:\n{sbatch.stderr.strip()}")
-    return Job(path, sbatch.stdout.strip().partition(";")[0])
+    return SlurmJob(path, sbatch.stdout.strip().partition(";")[0])

@@ -1,4 +1,4 @@
-"""The files that commands write. Only a file that the user names is replaced without asking whose it is."""
+"""The files that commands write. A file of the user's is replaced only if the user names it."""
 
 import contextlib
 import dataclasses
@@ -26,11 +26,11 @@ class Output:
 
 
 @contextlib.contextmanager
-def named(name: str, suffixes: Sequence[str]) -> Iterator[Output]:
+def named(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Output]:
     """The file that the user named, in place of any that is there."""
     path = pathlib.Path(name).expanduser()
     if path.suffix.lower() not in suffixes:
-        raise InputError(f"Cannot tell what to write to {name!r}. End its name in {' or '.join(suffixes)}.")
+        raise InputError(f"Cannot tell what to write to {str(name)!r}. End its name in {' or '.join(suffixes)}.")
     if os.path.isdir(path):
         raise InputError(f"Cannot write {path}: it is a folder.")
     with _draft(path) as output:

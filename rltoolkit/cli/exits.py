@@ -1,4 +1,4 @@
-"""Exit codes: 0 finished, 1 failed, 2 bad input, and 128 plus the signal when interrupted."""
+"""How a command or a script ends."""
 
 import contextlib
 import signal
@@ -11,9 +11,11 @@ from rltoolkit.system import streams
 
 @contextlib.contextmanager
 def exit_codes() -> Iterator[None]:
-    """Our own errors end the process with their message alone. Any other keeps its traceback.
+    """A context manager that makes a script end as the `rltoolkit` command does.
 
-    Output that nobody can read is dropped, and changes no exit code.
+    An `InputError` exits with 2 and a `RunError` with 1, each with its message and no traceback. Ctrl-C exits with
+    130. Any other exception keeps its traceback. Output that nobody can read is dropped,
+    and changes no exit code.
     """
     with streams.guard():
         try:

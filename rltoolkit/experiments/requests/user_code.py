@@ -18,7 +18,7 @@ from rltoolkit.system import disk
 
 
 def locate(reference: str, flag: str) -> Any:
-    """What `module:name` names."""
+    """Imports the function, class or agent that `module:name` names. `flag` is for error messages."""
     module_name, _, name = reference.partition(":")
     if not (name.isidentifier() and all(part.isidentifier() for part in module_name.split("."))):
         raise InputError(f"{flag} must have the form module:name, as in my_project.envs:make, but it is {reference!r}.")
@@ -60,7 +60,7 @@ def check_recorded_env(name: Any, record: pathlib.Path) -> None:
     if not (place and os.path.exists(_consent(place)) and not place.is_relative_to(record.parent.resolve())):
         raise InputError(
             f"The env in {record} needs the module {module!r}, and importing a module runs its code. "
-            f"If you trust it, pass --env_name={shlex.quote(name)}"
+            f"If you trust it, pass --env_name={shlex.quote(name)} (in Python, import the module first)."
         )
 
 

@@ -1,0 +1,64 @@
+"""A run whose policy is to be played or exported."""
+
+import os
+import pathlib
+from typing import Literal
+
+from rltoolkit import experiments
+from rltoolkit.agents import Agent, registry
+from rltoolkit.core.model import NetworkFactory
+from rltoolkit.environments import factories
+from rltoolkit.errors import InputError
+from rltoolkit.experiments.requests import user_code
+from rltoolkit.run_folder import agent_values, folders
+
+_NEEDED = ["agent_name", "agent", "env_name", "custom_networks", "spec", "population", "tuned"]
+_NEEDED += ["num_envs", "max_num_actor_steps", "eval_max_steps"]
+
+
+class SavedRun:
+    """A run folder holds no code, so the caller supplies any that the run had of its own."""
+
+    def __init__(
+        self,
+        workdir: str | os.PathLike[str],
+        checkpoint: Literal["last", "best"],
+        member: int | None,
+        agent: Agent | type[Agent] | None,
+        network_factory: NetworkFactory | None,
+    ) -> None:
+        self.folder = pathlib.Path(workdir).expanduser()
+        self.record = record = folders.read_record(self.folder)
+        self._checkpoint, self._member, self._network_factory = checkpoint, member, network_factory
+        if missing := [key for key in _NEEDED if key not in record]:
+            raise InputError(f"{self.folder / folders.CONFIG} is not a run's config: it has no {missing[0]}.")
+        if record["agent_name"].startswith("custom:") and agent is None:
+            name = record["agent_name"].removeprefix("custom:")
+            raise InputError(f"The run's agent is not built in. Pass --agent=MODULE:{name} (in Python, agent={name}).")
+        if record["custom_networks"] and network_factory is None:
+            raise InputError(
+                "The run has networks of its own. Pass --network_factory=MODULE:NAME (in Python, network_factory)."
+            )
+        given = agent or registry.agent_class(record["agent_name"])
+        fix = "Pass the run's own instance of the agent: --agent=MODULE:INSTANCE (in Python, agent)."
+        self.agent: Agent = agent_values.rebuild(given, record["agent"], fix) if isinstance(given, type) else given
+
+    def policy(self, agent: Agent | None = None) -> experiments.Policy:
+        """The saved policy, as the run's agent plays it, or as a variant of that agent does."""
+        return experiments.load_policy(
+            self.folder,
+            checkpoint=self._checkpoint,
+            member=self._member,
+            agent=agent or self.agent,
+            network_factory=self._network_factory,
+        )
+
+    def environment_factory(self) -> factories.Factory:
+        """The run's own env, unless that would import a module which the user has never named."""
+        if not (name := self.record["env_name"]):
+            raise InputError(
+                "The run made its env in code, and a run folder holds none. "
+                "Pass --env_name=NAME or --environment_factory=MODULE:NAME (in Python, environment_factory)."
+            )
+        user_code.check_recorded_env(name, self.folder / folders.CONFIG)
+        return user_code.environment(name)

@@ -1,0 +1,59 @@
+"""The config of a built-in agent, tuned for a task. The tuned values are in agents/presets/."""
+
+import dataclasses
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rltoolkit.agents import registry
+from rltoolkit.environments import NamedEnvironment, names
+from rltoolkit.errors import InputError
+from rltoolkit.experiments.config import ExperimentConfig
+
+
+def preset(
+    agent_name: str,
+    env_name: str,
+    *,
+    distributed: bool = False,
+    hyperparameters: Mapping[str, Any] | None = None,
+    **settings: Any,
+) -> ExperimentConfig:
+    """The config with which `rltoolkit train AGENT_NAME --env_name=ENV_NAME` starts a run.
+
+    It holds the agent's defaults and, on top of them, whatever has been tuned for the env or for its suite. Its run
+    folder is the command's too, `runs/AGENT_ENV_SEED`, so a second run of it resumes the first.
+
+    Args:
+        agent_name: A built-in agent or a named form of DQN, such as `ppo` or `rainbow`.
+        env_name: As `NamedEnvironment` takes it.
+        distributed: Whether the config is for `run_distributed`, where some presets give each actor fewer envs.
+        hyperparameters: Fields of the agent, which override the preset's, such as `{"n_step": 5}`.
+        **settings: Fields of `ExperimentConfig`, which override the preset's, such as `seed=1`.
+
+    Raises:
+        InputError: There is no such agent, hyperparameter or setting, or a value is not allowed.
+    """
+    agent_class = registry.agent_class(agent_name)
+    if not (isinstance(env_name, str) and env_name):
+        raise InputError(f"env_name must be the name of an env, such as 'CartPole-v1', but it is {env_name!r:.80}.")
+    tuned = registry.preset(agent_name, tables_for(agent_name, env_name), distributed=distributed)
+    del tuned["env_name"]
+    if "num_steps" in tuned:
+        tuned["max_num_actor_steps"] = tuned.pop("num_steps")
+    tuned["agent"] = agent_class(**{**tuned["agent"], **(hyperparameters or {})})
+    tuned["environment_factory"] = NamedEnvironment(env_name)
+    config = ExperimentConfig(**{**tuned, **settings})
+    if "workdir" in settings:
+        return config
+    return dataclasses.replace(config, workdir=default_workdir(agent_name, env_name, config.seed))
+
+
+def tables_for(agent_name: str, env_name: str | None) -> list[str]:
+    """The tables of the agent's preset file that are for this env: its suite's, and then its own."""
+    return [] if env_name is None else registry.tables_among(agent_name, names.preset_keys(env_name))
+
+
+def default_workdir(*parts: object) -> str:
+    """A folder under `runs/`, named after the parts."""
+    return "runs/" + re.sub(r"[^\w.-]", "_", "_".join(map(str, parts)))

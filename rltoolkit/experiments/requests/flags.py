@@ -1,0 +1,87 @@
+"""The flags of training: those of the launch, those of the config, and the agent's."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from rltoolkit.agents import registry
+from rltoolkit.errors import InputError
+from rltoolkit.fields import Checked, Flag, flags_of, param
+from rltoolkit.settings import Settings
+
+DEFAULT_NUM_ACTORS = 2
+_RUN_DISTRIBUTED_OPTIONS = ("launcher", "ray_address", "lp_launch_type")
+_DISTRIBUTED_ONLY = (
+    "num_actors",
+    *_RUN_DISTRIBUTED_OPTIONS,
+    "replay_shards",
+    "num_learners",
+    "inference_node",
+    "inference_deadline",
+    "cpus_per_actor",
+    "accelerators_per_learner",
+)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Launch(Checked):
+    """The flags that are not part of a config."""
+
+    config: str | None = param(None, "A .toml file of these flags, or a run's config.json. Flags override it.")
+    env_name: str = param(
+        "", "A Gymnasium id, module:Id, an Atari game such as Pong, or a suite's task such as doom_basic."
+    )
+    workdir: str | None = param(
+        None,
+        "The run folder. If it holds a run, that run resumes, and keeps its values for the flags that you leave out. "
+        "None: runs/AGENT_ENV_SEED.",
+    )
+    overwrite: bool = param(False, "Replace the run in the run folder, and start again.")
+    quiet: bool = param(False, "Show no progress.")
+    run_distributed: bool = param(False, "Run the actors, the learner and replay as separate nodes.")
+    num_actors: int | None = param(None, "When distributed: the number of actors. None: 2.", low=1)
+    launcher: Literal["launchpad", "processes", "ray"] | None = param(
+        None, "What starts the nodes. None: Launchpad where it is installed, else plain processes."
+    )
+    ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. It chooses --launcher=ray.")
+    lp_launch_type: Literal["local_mp", "local_mt"] | None = param(
+        None, "Whether each node is a process (local_mp) or a thread (local_mt). None: local_mp."
+    )
+
+    @property
+    def actors(self) -> int:
+        """How many actors the run has. One process has one."""
+        return (self.num_actors or DEFAULT_NUM_ACTORS) if self.run_distributed else 1
+
+    def options(self) -> dict[str, Any]:
+        """The keyword arguments for `run_experiment` or, if the launch is distributed, for `run_distributed`."""
+        names = ["overwrite", "quiet", *(_RUN_DISTRIBUTED_OPTIONS if self.run_distributed else ())]
+        return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+
+def training_flags(agent_name: str) -> dict[str, Flag]:
+    """Every flag of `rltoolkit train AGENT_NAME`, by its name."""
+    settings = flags_of(Settings)
+    budget = {"num_steps": settings.pop("max_num_actor_steps")}  # as Acme's scripts call it
+    return flags_of(Launch) | budget | settings | flags_of(registry.agent_class(agent_name), "agent.")
+
+
+def without_effect(chosen: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, str]:
+    """The chosen flags that would do nothing in a run with these values, each with the flag that it needs."""
+    needs = {}
+    if not values.get("inference_node"):
+        needs["inference_deadline"] = "inference_node"
+    if not values.get("run_distributed"):
+        needs |= dict.fromkeys(_DISTRIBUTED_ONLY, "run_distributed")
+    if values.get("population", 1) == 1:
+        needs["population_fraction"] = "population"
+        if values.get("opponents") != "past":  # whose versions are frozen once a period
+            needs["population_period"] = "population"
+    harmless = {flag: getattr(Settings, flag, None) for flag in needs} | {"num_actors": 1}
+    return {flag: needed for flag, needed in needs.items() if chosen.get(flag) not in (None, harmless[flag])}
+
+
+def refuse(useless: Mapping[str, str]) -> None:
+    """Raises an error for the first flag that `without_effect` has found, if there is one."""
+    for flag, needed in useless.items():
+        raise InputError(f"--{flag} has no effect without --{needed}. Add that flag, or leave this one out.")

@@ -1,0 +1,74 @@
+"""What a run has written to its folder, for those who compare runs. It may still be going on."""
+
+import dataclasses
+import functools
+import json
+import pathlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from rltoolkit.run_folder import folders
+
+# The entries of config.json that do not decide what a run learns, and its seed.
+_DESCRIPTIONS = "spec|state|rows|tuned|probe|code|launches|run_id|.*_version"
+_INCIDENTAL = re.compile(
+    rf"{_DESCRIPTIONS}|seed|loggers|max_restarts|env_start_interval|eval_every|eval_episodes|.*checkpoint.*|.*_timeout"
+    r"|.*_per_actor|.*_per_learner"
+)
+
+
+@dataclasses.dataclass
+class StoredRun:
+    """Reads each file when it is first needed."""
+
+    folder: pathlib.Path
+
+    @functools.cached_property
+    def record(self) -> dict[str, Any]:
+        """The contents of config.json."""
+        return folders.read_record(self.folder)
+
+    @functools.cached_property
+    def summary(self) -> dict[str, Any]:
+        """The contents of summary.json. Empty while the run is going on."""
+        try:
+            return dict(json.loads((self.folder / folders.SUMMARY).read_text("utf-8-sig")))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    @functools.cached_property
+    def metrics(self) -> list[dict[str, Any]]:
+        """The lines of metrics.jsonl."""
+        return folders.read_lines(self.folder)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        """The hyperparameters and the settings that decide what it learns, side by side."""
+        return _side_by_side(self.record)
+
+    @functools.cached_property
+    def earlier_values(self) -> list[tuple[int, dict[str, Any]]]:
+        """For each launch that learned under other values than the last: the step it reached, and those values."""
+        if not (self.folder / folders.CONFIG).exists():
+            return []
+        last, found = self.values, []
+        for launch in self.record.get("launches", []):
+            values = _side_by_side(launch["values"])
+            if other := {key: value for key, value in values.items() if value != last.get(key)}:
+                found.append((launch["end_step"], other))
+        if self.record["format_version"] == 1 and not self.record.get("eval_every"):
+            # It lists no launches, but each one that finished left a final evaluation.
+            ends = [line["actor_steps"] for line in self.metrics if "eval_return_mean" in line]
+            found += [(end, {"max_num_actor_steps": end}) for end in ends if end < last["max_num_actor_steps"]]
+        return found
+
+
+def essentials(record: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of a config that decide what its run learns, apart from the seed."""
+    return {key: value for key, value in record.items() if not _INCIDENTAL.fullmatch(key)}
+
+
+def _side_by_side(record: Mapping[str, Any]) -> dict[str, Any]:
+    values = essentials(record)
+    return {**values.pop("agent", {}), **values}
