@@ -45,9 +45,10 @@ def param(
         low: The smallest value allowed. Limits apply to each element of a tuple.
         high: The largest value allowed.
         above: A bound that the value must exceed.
-        tune: The range to search. The agent must then use the value only in arithmetic inside `act` and
-            `update`, so that it can be a traced value.
-        fixed: The saved state means something else under another value, so a resume must keep it.
+        tune: The range in which a population may tune it. The agent must then use the value only in
+            arithmetic inside `act` and `update`, so that JAX can trace it.
+        fixed: Whether a resumed run must keep its value, because the saved state would mean something else
+            under another.
     """
     about = About(doc, low, high, above, tune, fixed)
     return dataclasses.field(default=default, metadata={"about": about})
@@ -130,13 +131,13 @@ def as_words(values: Mapping[str, Any]) -> list[str]:
     return [f"--{flag}={as_text(value)}" for flag, value in values.items()]
 
 
-class _Dotted(float):
+class _AmbiguousNumber(float):
     """A number written like 100.000, which in much of the world is a hundred thousand."""
 
 
 def read_float(text: str) -> float:
     """`float`, but a field for whole numbers will refuse the result if its dot may separate thousands."""
-    return _Dotted(text) if re.fullmatch(r"[+-]?[1-9]\d*\.\d{3}", text) else float(text)
+    return _AmbiguousNumber(text) if re.fullmatch(r"[+-]?[1-9]\d*\.\d{3}", text) else float(text)
 
 
 def split_list(text: str, label: str) -> list[str]:
@@ -193,7 +194,7 @@ def _coerce(value: Any, hint: Any, label: str) -> Any:
         return tuple(_coerce(element, arguments[0], f"Each of {label}") for element in value)
     if origin is Literal and value in arguments:
         return value
-    if hint is int and isinstance(value, _Dotted):
+    if hint is int and isinstance(value, _AmbiguousNumber):
         raise InputError(
             f"{label} is ambiguous: {value:.3f} may mean {round(value * 1000)} or {value:g}. Write it without the dot."
         )

@@ -10,7 +10,7 @@ from typing import Any
 from rltoolkit import toml
 from rltoolkit.errors import InputError, suggest
 
-# Each name's module and class. Names that share a class differ in their presets.
+# Each name's module and class. Names that share a class are forms of it, which their presets' [default] table makes.
 AGENTS = {
     "dqn": ("dqn", "DQN"),
     "rainbow": ("dqn", "DQN"),
@@ -26,13 +26,14 @@ AGENTS = {
 
 
 def agent_class(name: str) -> Any:
+    """The class of a built-in agent. It imports the agent, and with it JAX."""
     if name not in AGENTS:
         raise InputError(f"There is no agent named {name!r}. {suggest(name, AGENTS)}")
     module, attribute = AGENTS[name]
     return getattr(importlib.import_module(f"rltoolkit.agents.{module}"), attribute)
 
 
-def name_of(agent: Any) -> str:
+def name_of(agent: object) -> str:
     """The name that rebuilds a built-in agent, or the qualified name of a user's own class."""
     cls = type(agent)
     for name, (module, attribute) in AGENTS.items():
@@ -42,10 +43,11 @@ def name_of(agent: Any) -> str:
 
 
 def preset(name: str, keys: Sequence[str], distributed: bool = False) -> dict[str, Any]:
-    """Flag values from presets/NAME.toml: its `default` table, then the table under each key in turn.
+    """The values of flags in presets/NAME.toml: its `default` table, and on top of it the table of each key in turn.
 
-    A table holds flags such as `num_envs`, and hyperparameters under `agent`. Its `distributed` table has the
-    same form, and applies on top of it with `--run_distributed`.
+    A table holds flags such as `num_steps`, and hyperparameters under `agent`. It may hold a table `distributed` of the
+    same form, which applies on top of it in a distributed run. The `default` table names the env to train on if the
+    user names none. It holds other values only for a named form of DQN: an agent's defaults are in its class.
     """
     tables = copy.deepcopy(_tables(name))
     values: dict[str, Any] = {"agent": {}}

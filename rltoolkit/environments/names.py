@@ -11,7 +11,7 @@ from gymnasium.envs import registration
 from rltoolkit.environments import atari, doom, pettingzoo, suites
 from rltoolkit.errors import InputError, suggest
 
-_BY_PREFIX = {
+_BY_PREFIX = {  # the suite that each prefix stands for, and the function that makes its envs
     "MinAtar/": ("minatar", suites.minatar),
     "doom_": ("vizdoom", doom.make),
     "dm_control/": ("dm_control", suites.dm_control),
@@ -21,8 +21,8 @@ _BY_PREFIX = {
 }
 _GYMNASIUM_SUITES = ("classic_control", "box2d", "mujoco")
 _NO_VELOCITY = "CartPoleNoVelocity-v1"
-_SAME_AS_VECTOR = ("CartPole-v0", "CartPole-v1")  # their native vector form has the same dynamics
-_LEAST_FOR_VECTOR = 8  # below this, NumPy's cost for each call outweighs the gain
+_VECTORIZED = ("CartPole-v0", "CartPole-v1")  # Gymnasium has a NumPy vector env for these, with the same dynamics
+_MIN_VECTOR_SIZE = 8  # below this, NumPy's cost for each call outweighs the gain
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,7 +87,7 @@ def _gymnasium_suite(name: str) -> str:
 
 
 def _make_gymnasium(name: str, num_envs: int) -> Any:
-    if name in _SAME_AS_VECTOR and num_envs >= _LEAST_FOR_VECTOR:
+    if name in _VECTORIZED and num_envs >= _MIN_VECTOR_SIZE:
         return gymnasium.make_vec(name, num_envs, vectorization_mode="vector_entry_point")
     module, _, env_id = name.rpartition(":")
     if module and not all(part.isidentifier() for part in module.split(".")):
