@@ -1,7 +1,7 @@
 # `make run` and `make test` do all their own set-up.
 
 NEWEST_PYTHON ?= 3.13
-MARKS ?= newest and not launchpad
+MARKS ?= (newest or envpool) and not launchpad
 UV := $(or $(shell command -v uv),.tools/bin/uv)
 INSTALL := $(UV) pip install --quiet --compile-bytecode
 
@@ -13,7 +13,10 @@ run: setup
 	.venv/bin/python examples/baselines/run_dqn.py --run_distributed --workdir=runs/make_run --overwrite
 
 test: .venv/.development
-	.venv/bin/python -m pytest -n 2
+	.venv/bin/python -m pytest -n 2 -m "not envpool"
+
+test-quick: .venv/.development
+	.venv/bin/python -m pytest -n 2 -m "not envpool and not slow"
 
 # Without Launchpad, Reverb or pins, as `pip install .` gives it on a current Python. It runs the tests of what can
 # differ between versions of Python, JAX and NumPy. For all of them: make test-newest MARKS="not launchpad"
@@ -58,5 +61,5 @@ clean:
 
 .venv-newest/.development: pyproject.toml | $(UV)
 	PYENV_VERSION=$(NEWEST_PYTHON) $(UV) venv --quiet --clear --python $(NEWEST_PYTHON) .venv-newest
-	$(INSTALL) --python .venv-newest -e ".[test]"
+	$(INSTALL) --python .venv-newest -e ".[test,envpool]"
 	touch $@

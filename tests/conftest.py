@@ -23,12 +23,42 @@ NEWEST = (
     "tests/test_package.py::test_one_process",
 )
 
+# `make test-quick` leaves out these, which start graphs or train for real, and all that need Launchpad or Ray.
+SLOW = (
+    "tests/agents/test_spaces.py",
+    "tests/agents/test_support.py",
+    "tests/agents/test_tasks.py",
+    "tests/cli/test_closed_output.py",
+    "tests/cli/test_slurm.py",
+    "tests/launch/",
+    "tests/nodes/test_more_nodes.py",
+    "tests/population/test_training.py",
+    "tests/run_folder/test_resume.py",
+    "tests/system/",
+    "tests/test_accelerator.py",
+    "tests/test_docs.py::test_the_samples",
+    "tests/test_notebook.py",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail if a test is skipped, as CI does")
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(NEWEST):
             item.add_marker("newest")
+        if item.nodeid.startswith(SLOW) or item.get_closest_marker("launchpad") or item.get_closest_marker("ray"):
+            item.add_marker("slow")
+
+
+def pytest_sessionfinish(session):
+    reporter = session.config.pluginmanager.get_plugin("terminalreporter")
+    if session.config.getoption("--no-skips") and reporter and reporter.stats.get("skipped"):
+        reporter.write_line("\nA test was skipped, which --no-skips counts as a failure.", red=True)
+        session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
 
 def pytest_runtest_setup(item):

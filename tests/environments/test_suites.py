@@ -61,7 +61,10 @@ def play(name, seed, count=60):
     return tree.map_structure(lambda *leaves: np.stack(leaves), *steps)
 
 
-@pytest.mark.parametrize(("name", "suite", "package", "shapes"), TASKS, ids=[task[0] for task in TASKS])
+@pytest.mark.parametrize(
+    ("name", "suite", "package", "shapes"),
+    [pytest.param(*task, id=task[0], marks=pytest.mark.envpool if "envpool" in task else ()) for task in TASKS],
+)
 def test_a_task_gives_valid_steps_that_its_seed_decides(name, suite, package, shapes):
     assert NamedEnvironment(name).suite == suite
     pytest.importorskip(package)
@@ -103,7 +106,7 @@ def test_a_missing_extra_gets_the_install_command(name, extra, module, monkeypat
         ("doom_absent_module:Env-v0", "gymnasium", "needs the module 'doom_absent_module'"),
         ("dm_control/walker_walk", "dm_control", "Did you mean 'dm_control/walker-walk'"),
         ("bsuite/catch", "bsuite", "Did you mean 'bsuite/catch/"),
-        ("envpool/Ant", "envpool", "Did you mean 'envpool/Ant-v"),
+        pytest.param("envpool/Ant", "envpool", "Did you mean 'envpool/Ant-v", marks=pytest.mark.envpool),
     ],
 )
 def test_an_unknown_name_gets_the_nearest(name, package, message):
