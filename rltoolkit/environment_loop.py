@@ -3,7 +3,7 @@
 import collections
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import tree
@@ -22,9 +22,9 @@ _IS_ENV_STEP = np.array([0, 1, 1, 0])  # by step type: a reset or an idle slot i
 class Episode(NamedTuple):
     """A finished episode. The return is the plain sum of the env's own rewards."""
 
-    slot: int
+    slot: int  # the env slot that played it
     episode_return: float
-    length: int
+    length: int  # in env steps
 
 
 class Choice(NamedTuple):
@@ -59,7 +59,7 @@ class EnvironmentLoop:
 
     def __init__(
         self,
-        environment: Any,
+        environment: object,
         policy: BatchedActor | Callable[[Tree], Tree],
         adder: Recorder | None = None,
         *,
@@ -101,7 +101,7 @@ class EnvironmentLoop:
         self._seconds["env"] += stepped - decided
         self._seconds["adder"] += time.perf_counter() - stepped
 
-        step_types = step.step_type.tobytes()
+        step_types = step.step_type.tobytes()  # searching bytes is quicker than any NumPy call
         self.steps += step_types.count(MID) + step_types.count(LAST)
         self._returns += step.reward
         self._lengths += _IS_ENV_STEP.take(step.step_type)
@@ -120,7 +120,7 @@ class EnvironmentLoop:
         return self._step
 
     def take_seconds(self) -> dict[str, float]:
-        """Where the time went since the last call."""
+        """The seconds spent in the policy, the env and the adder since the last call."""
         seconds, self._seconds = self._seconds, collections.defaultdict(float)
         return seconds
 

@@ -8,24 +8,27 @@ import tree
 
 __all__ = ["FIRST", "IDLE", "LAST", "MID", "ArraySpec", "EnvironmentSpec", "Step", "zeros"]
 
+# `xp`, as the name of an argument, is the module that makes such arrays: `numpy` or `jax.numpy`.
 Array = Any  # a NumPy or JAX array
 Tree = Any  # arrays, or specs, nested in dicts and tuples
 
 FIRST, MID, LAST = 0, 1, 2  # the values of dm_env.StepType
 IDLE = 3  # a slot with nothing to report; in a window, padding
 
+LARGEST_BOUND = 1e30  # envs give bounds near float32's limit to mean that there is none
+
 
 class Step(NamedTuple):
-    """A batch of dm_env timesteps, one for each env slot.
+    """A batch of dm_env timesteps, one for each of B env slots. A slot is one env, or one seat of a multi-agent env.
 
     Termination is LAST with discount 0. Truncation is LAST with its discount kept, and both carry the true
     final observation. The action chosen for a LAST or IDLE slot is ignored.
     """
 
-    step_type: Array  # [B] int8
+    step_type: Array  # [B] int8: FIRST, MID, LAST or IDLE
     reward: Array  # [B] float32, 0 at FIRST and IDLE
-    discount: Array  # [B] float32
-    observation: Tree  # [B, ...]
+    discount: Array  # [B] float32: 0 where an episode terminates, and usually 1 elsewhere
+    observation: Tree  # [B, ...] as the env's spec describes it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,8 +72,8 @@ class ArraySpec:
 
     @property
     def bounded(self) -> Array:
-        """Which elements have both bounds. Bounds near float32's limit are stand-ins for infinity."""
-        return (self.minimum > -1e30) & (self.maximum < 1e30)
+        """Which elements have both bounds."""
+        return (self.minimum > -LARGEST_BOUND) & (self.maximum < LARGEST_BOUND)
 
     @property
     def shifted(self) -> bool:

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import Any
 
 import dm_env
 import numpy as np
@@ -14,7 +13,7 @@ from rltoolkit.environments.serial import from_timestep, scalars
 from rltoolkit.errors import TimestepError
 from rltoolkit.replay import Episodes, RowFormat, Unrolls
 from rltoolkit.replay.rows import PAD, Chunk, Writer, compact
-from rltoolkit.specs import IDLE, LAST, MID, Step, Tree
+from rltoolkit.specs import IDLE, LAST, MID, Array, Step, Tree
 
 _ID_OFFSETS = itertools.count(step=2**44)  # adders that share a writer must not share row ids
 
@@ -27,8 +26,8 @@ class Adder:
 
     Args:
         row_format: What is stored, and how it is cut into windows.
-        writer: From `replay.writer()`.
-        num_envs: Slots in each `Step`.
+        writer: Where the windows go: the result of `writer()` on an `EmbeddedReplay`, for example.
+        num_envs: The env slots in each `Step`.
         flush_every: Calls between writes to replay. Unrolls are written whenever they are full.
 
     Attributes:
@@ -40,8 +39,8 @@ class Adder:
     def __init__(self, row_format: RowFormat, writer: Writer, num_envs: int = 1, flush_every: int = 1) -> None:
         self.version = 0
         self.inserted = 0
-        self._format, self._writer, self._flush_every = row_format, writer, flush_every
-        self._unrolls = isinstance(row_format.windows, Unrolls)
+        self._format, self._writer = row_format, writer
+        self._cuts_unrolls = isinstance(row_format.windows, Unrolls)
         self._order, self._cutter = Order(num_envs), Cutter(row_format, num_envs)
         self.longest_episode = math.inf
         if isinstance(row_format.windows, Episodes):
@@ -55,15 +54,18 @@ class Adder:
 
         # Each slot has a ring of rows. An action goes into the row of the timestep that will follow it.
         schema = row_format.schema
-        self._ring = schema.length + flush_every + 1
+        self._ring_size = schema.length + flush_every + 1
+        # The positions of a window's rows, counted from its start. Earlier frames and the burn-in come before that.
         self._offsets = np.arange(schema.length) - (spec.frame_stack - 1) - row_format.windows.burn_in
-        self._rows = np.zeros((self._ring, num_envs), schema.row)
-        self._heads = np.zeros((self._ring, num_envs), schema.head)
+        self._rows = np.zeros((self._ring_size, num_envs), schema.row)
+        self._heads = np.zeros((self._ring_size, num_envs), schema.head)
         self._heads["slot"] = np.arange(num_envs)
         self._fields = {name: ring[name] for ring in (self._rows, self._heads) for name in ring.dtype.names or ()}
-        self._calls = self._unflushed = 0
-        self._idle_counts: np.ndarray | None = None  # until a slot idles, all are at position _calls
-        self._acting: np.ndarray | None = None  # the slots with no action pending, or None for all
+        self._calls = self._calls_since_flush = 0
+        # An unroll of n steps is full once it has n + 1 rows.
+        self._calls_per_flush = row_format.windows.length + 1 if self._cuts_unrolls else flush_every
+        self._idle_counts: np.ndarray | None = None  # [B] how often each slot was IDLE, or None if none ever was
+        self._acting: np.ndarray | None = None  # the slots that wait for an action, or None for all of them
 
     def add_first(self, timestep: Step | dm_env.TimeStep) -> None:
         """Starts episodes, with the result of the env's `reset`. In a `Step`, the other slots are IDLE."""
@@ -81,36 +83,35 @@ class Adder:
     def flush(self) -> None:
         """Writes the windows that are complete."""
         counts = self._counts()
-        if not self._unrolls:
-            self._unflushed = 0
+        if not self._cuts_unrolls:
+            self._calls_since_flush = 0
             self._write(self._cutter.within_episodes(self._fields["step_type"], counts))
         elif self._cutter.steps_waiting(counts) >= self._format.windows.length:
-            self._unflushed = 1  # the last row starts the next unroll
+            self._calls_since_flush = 1  # the last row starts the next unroll
             self._write(self._cutter.unrolls(counts))
 
-    def _append(self, choice: dict[str, Any], timestep: Step | dm_env.TimeStep) -> None:
+    def _append(self, choice: dict[str, Array], timestep: Step | dm_env.TimeStep) -> None:
+        """Adds a row for each slot. `choice` holds the fields of the action, and is empty for `add_first`."""
         step = timestep if isinstance(timestep, Step) else self._as_step(timestep)
         outcome = self._step_contents.check(step)
-        if not choice and (stepped := np.flatnonzero(np.isin(outcome["step_type"], (MID, LAST)))).size:
-            raise TimestepError(
-                f"Env slot {stepped[0]} gave add_first a timestep that is not FIRST. "
-                "Pass it to add, with the action that led to it."
-            )
+        if not choice:
+            _refuse_steps_without_actions(outcome["step_type"])
         self._order.advance(outcome["step_type"])
 
         if self._idle_counts is None and IDLE not in outcome["step_type"].tobytes():
-            cell = self._calls % self._ring
+            cell = self._calls % self._ring_size
             for name, value in (choice | outcome).items():
                 self._fields[name][cell] = value
         else:
             self._append_unevenly(choice, outcome)
         self._calls += 1
-        self._unflushed += 1
-        if self._unflushed > (self._format.windows.length if self._unrolls else self._flush_every - 1):
+        self._calls_since_flush += 1
+        if self._calls_since_flush >= self._calls_per_flush:
             self.flush()
 
-    def _append_unevenly(self, choice: dict[str, Any], outcome: dict[str, Any]) -> None:
-        cells, idle = self._counts() % self._ring, outcome["step_type"] == IDLE
+    def _append_unevenly(self, choice: dict[str, Array], outcome: dict[str, Array]) -> None:
+        """For slots at different positions. An IDLE slot adds no row, and keeps its action until it reports."""
+        cells, idle = self._counts() % self._ring_size, outcome["step_type"] == IDLE
         acting = np.arange(len(idle)) if self._acting is None else self._acting
         reporting = np.flatnonzero(~idle)
         self._acting = reporting if choice else np.union1d(acting, reporting)  # add_first leaves no action pending
@@ -120,12 +121,13 @@ class Adder:
         self._idle_counts = idle.astype(np.int64) if self._idle_counts is None else self._idle_counts + idle
 
     def _counts(self) -> np.ndarray:
-        """The rows that each slot has produced."""
+        """[B] how many rows each slot has produced."""
         if self._idle_counts is None:
             return np.full(self._rows.shape[1], self._calls)
         return self._calls - self._idle_counts
 
     def _write(self, spans: Spans) -> None:
+        """Sends these windows to replay. A row's id is its position times the number of slots, plus its slot."""
         if not len(spans.slot):
             return
         num_envs, period = self._rows.shape[1], self._rows.size
@@ -143,6 +145,15 @@ class Adder:
         step_type, reward, discount, observation = from_timestep(timestep)
         observation = _batch_of_one("observation", self._format.spec.observations, observation)
         return Step([step_type], scalars([reward], "reward"), scalars([discount], "discount"), observation)
+
+
+def _refuse_steps_without_actions(step_type: np.ndarray) -> None:
+    stepped = np.flatnonzero(np.isin(step_type, (MID, LAST)))
+    if stepped.size:
+        raise TimestepError(
+            f"Env slot {stepped[0]} gave add_first a timestep that is not FIRST. "
+            "Pass it to add, with the action that led to it."
+        )
 
 
 def _batch_of_one(name: str, specs: Tree, value: Tree) -> Tree:

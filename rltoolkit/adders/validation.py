@@ -1,17 +1,18 @@
 """Checks the order, structure, shape, dtype and values of what is about to be stored."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
 from rltoolkit.arrays import check_categories, conform, flatten_like, named_leaves
 from rltoolkit.errors import TimestepError
-from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
+from rltoolkit.specs import FIRST, IDLE, LAST, MID, Array, ArraySpec, Step, Tree
 
 _LARGEST_REWARD = 1e19  # the square of a much larger one, as in a loss, overflows float32
+
+# An env slot is between episodes, or in one. Its next state is `_NEXT_STATE[state, step_type]`.
 _BETWEEN, _DURING, _WRONG = 0, 1, 2
-_NEXT_STATE = np.full((2, 256), _WRONG, np.uint8)  # by state and step type
+_NEXT_STATE = np.full((2, 256), _WRONG, np.uint8)
 _NEXT_STATE[_BETWEEN, [FIRST, IDLE]] = _DURING, _BETWEEN
 _NEXT_STATE[_DURING, [MID, LAST, IDLE]] = _DURING, _BETWEEN, _DURING
 
@@ -26,7 +27,7 @@ class Order:
     def advance(self, step_type: np.ndarray) -> None:
         """Raises, and changes nothing, if some slot cannot come to this step type next."""
         if step_type.tobytes() == self._all_mid and self._state.tobytes() == self._all_during:
-            return
+            return  # the usual case. Comparing bytes is quicker than any NumPy call
         state = _NEXT_STATE[self._state, step_type]
         slot = state.tobytes().find(_WRONG)
         if slot < 0:
@@ -72,13 +73,13 @@ class Contents:
 
     def __init__(self, specs: Mapping[str, Tree], num_envs: int) -> None:
         self._parts = [(tree_of_specs, f"The {name}") for name, tree_of_specs in specs.items()]
-        self._leaves = [
+        self._leaves = [  # each field's name, spec, batched shape and quick test
             (leaf, spec, (num_envs, *spec.shape), _quick_test(leaf, spec, num_envs))
             for name, tree_of_specs in specs.items()
             for leaf, spec in named_leaves(name, tree_of_specs).items()
         ]
 
-    def check(self, parts: Sequence[Any]) -> dict[str, Any]:
+    def check(self, parts: Sequence[Tree]) -> dict[str, Array]:
         """Each leaf, cast to its spec, under its field's name. This runs on every step, so it makes few calls."""
         values = []
         for (specs, label), part in zip(self._parts, parts, strict=True):
@@ -86,7 +87,7 @@ class Contents:
                 values.append(part)
             elif specs or part is not specs:  # anything but the usual () for no extras
                 values += flatten_like(specs, part, label)
-        checked: dict[str, Any] = {}
+        checked: dict[str, Array] = {}
         for (name, spec, shape, is_valid), array in zip(self._leaves, values, strict=True):
             if not (type(array) is np.ndarray and array.dtype is spec.dtype and array.shape == shape):
                 array = conform(array, shape, spec.dtype, f"The {name}")
@@ -97,7 +98,10 @@ class Contents:
 
 
 def _quick_test(name: str, spec: ArraySpec, num_envs: int) -> Callable[[np.ndarray], bool] | None:
-    """Whether all of a leaf's values are valid. On small arrays, bytes and lists are quicker than NumPy."""
+    """A function that says whether all of a field's values are valid, or None if any value is.
+
+    On small arrays, bytes and lists are quicker than NumPy: `0 not in flags.tobytes()` is `flags.all()`.
+    """
     if name == "discount":
         usual = np.ones(num_envs, np.float32).tobytes()
         return lambda array: array.tobytes() == usual or all(0 <= value <= 1 for value in set(array.tolist()))
@@ -124,7 +128,7 @@ def _check_each_slot(name: str, spec: ArraySpec, array: np.ndarray, step_type: n
                 f"Make the {origin} give finite {array.dtype} values."
             )
         if step_type is not None and step_type[slot] == IDLE:
-            continue  # it reports nothing, so its values are only filling
+            continue  # it reports nothing, so its values are never used
         if spec.discrete:
             check_categories(spec, np.asarray(values), label)
         elif name == "reward" and abs(values) > _LARGEST_REWARD:

@@ -11,16 +11,16 @@ _NEVER = np.iinfo(np.int64).max
 
 
 class Spans(NamedTuple):
-    """Where windows lie. Each field is [W]."""
+    """Where W windows lie."""
 
-    slot: np.ndarray
-    start: np.ndarray  # the position of the first step after any burn-in
-    lowest: np.ndarray  # positions below this are padding
-    highest: np.ndarray  # and so are those above this
+    slot: np.ndarray  # [W] the env slot whose rows it holds
+    start: np.ndarray  # [W] the position of the first step after any burn-in
+    lowest: np.ndarray  # [W] positions below this are padding
+    highest: np.ndarray  # [W] and so are those above this
 
 
 class Cutter:
-    """Cuts the rows of all slots at once."""
+    """Finds the windows that have become complete, in all slots at once. It gives each window once."""
 
     def __init__(self, row_format: RowFormat, num_envs: int) -> None:
         self._windows = row_format.windows
@@ -46,15 +46,16 @@ class Cutter:
         """
         length, stride = self._windows.length, self._windows.stride
         positions = self._next + np.arange(max(1, (counts - self._next).max()))[:, None]
-        exists = positions < counts
+        exists = positions < counts  # [P, B], like all that follows: each position at which a window might start
         types = step_types[positions % len(step_types), self._slots]
+        # Where each position's episode starts, and where it ends if that is known yet.
         starts = np.maximum.accumulate(np.where(exists & (types == FIRST), positions, self._episode_start))
         ends = np.minimum.accumulate(np.where(exists & (types == LAST), positions, _NEVER)[::-1])[::-1]
 
-        settled = (ends < _NEVER) | (positions + length < counts)
-        self._next = self._next + settled.sum(axis=0)
-        self._episode_start = np.where(settled, starts, self._episode_start).max(axis=0)
-        chosen = settled & (types != LAST)
+        complete = (ends < _NEVER) | (positions + length < counts)
+        self._next = self._next + complete.sum(axis=0)
+        self._episode_start = np.where(complete, starts, self._episode_start).max(axis=0)
+        chosen = complete & (types != LAST)
         if stride > 1:
             chosen &= (positions - starts) % stride == 0
         return Spans(np.nonzero(chosen)[1], positions[chosen], starts[chosen], ends[chosen])

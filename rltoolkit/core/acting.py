@@ -58,5 +58,5 @@ def act_step(
 
     next_key, key = jax.random.split(memory.key)
     action, next_carry, extras = agent.act(networks, policy, carry, step, key, context, evaluation=evaluation)
-    choice = Choice(model.codec.decode_traced(action), action, extras, carry)
+    choice = Choice(model.codec.decode_traced(action, jnp), action, extras, carry)
     return choice, Memory(next_key, where(idle, carry, next_carry), frames)

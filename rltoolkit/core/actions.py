@@ -1,8 +1,8 @@
 """The actions that agents see, and their way back into the env's own space."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from types import ModuleType
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import tree
@@ -10,11 +10,11 @@ import tree
 from rltoolkit.arrays import unflatten
 from rltoolkit.environments.masks import KEY, has_mask
 from rltoolkit.errors import InputError
-from rltoolkit.specs import Array, ArraySpec, EnvironmentSpec, Tree
+from rltoolkit.specs import LARGEST_BOUND, Array, ArraySpec, EnvironmentSpec, Tree
 
 
 class ActionCodec:
-    """Hides an env's offsets, bounds and dtypes.
+    """Turns an agent's actions into an env's, so that agents need not know the env's offsets, bounds and dtypes.
 
     Attributes:
         specs: What the agent chooses: int32 from 0, or float32 in [-1, 1]. An element that lacks a bound is
@@ -23,49 +23,58 @@ class ActionCodec:
 
     def __init__(self, env_specs: Tree) -> None:
         self._env_specs = env_specs
-        self._leaves = [(spec, *offset_and_scale(spec)) for spec in tree.flatten(env_specs)]
-        self.specs = tree.map_structure(_canonical, env_specs)
+        self._leaves = [(spec.dtype, rescaling(spec)) for spec in tree.flatten(env_specs)]
+        self.specs = tree.map_structure(_as_the_agent_sees, env_specs)
 
     def decode(self, action: Tree) -> Tree:
         """New NumPy arrays that lie in the env's space."""
-        return self._map(action, np, np.array)
-
-    def decode_traced(self, action: Tree) -> Tree:
-        """`decode` inside a JAX function. The arrays keep their 32 bits, whatever the env's own dtypes are."""
-        import jax.numpy as jnp  # the nodes that hold no model import this module, and do without JAX
-
-        with np.errstate(over="ignore"):  # a bound beyond float32 becomes infinite
-            return self._map(action, jnp, lambda value, dtype: value)
-
-    def _map(self, action: Tree, xp: ModuleType, finish: Callable[[Array, np.dtype], Array]) -> Tree:
         values = [action] if type(self._env_specs) is ArraySpec else tree.flatten(action)
-        decoded = []
-        for (spec, offset, scale), value in zip(self._leaves, values, strict=True):
-            if not spec.discrete:
-                value = xp.minimum(xp.maximum(offset + scale * value, spec.minimum), spec.maximum)
-            elif offset is not None:
-                value = value + offset
-            decoded.append(finish(value, spec.dtype))
-        return unflatten(self._env_specs, decoded)
+        pairs = zip(self._leaves, values, strict=True)
+        return unflatten(self._env_specs, [np.array(rule.apply(value), dtype) for (dtype, rule), value in pairs])
+
+    def decode_traced(self, action: Tree, jnp: ModuleType) -> Tree:
+        """`decode` with `jax.numpy`. The arrays keep their 32 bits, whatever the env's own dtypes are."""
+        pairs = zip(self._leaves, tree.flatten(action), strict=True)
+        return unflatten(self._env_specs, [rule.in_32_bits().apply(value, jnp) for (_, rule), value in pairs])
 
 
-def offset_and_scale(spec: ArraySpec) -> tuple[Any, Any]:
+class Rescaling(NamedTuple):
+    """The env's action is `offset + scale * action`, clipped to the bounds. Each field has the action's shape."""
+
+    offset: np.ndarray | None  # None for a discrete action that counts from 0 in the env too
+    scale: np.ndarray | None = None  # None for a discrete action, which is neither scaled nor clipped
+    minimum: np.ndarray | None = None
+    maximum: np.ndarray | None = None
+
+    def apply(self, action: Array, xp: ModuleType = np) -> Array:
+        if self.scale is not None:
+            return xp.minimum(xp.maximum(self.offset + self.scale * action, self.minimum), self.maximum)
+        return action if self.offset is None else action + self.offset
+
+    def in_32_bits(self) -> "Rescaling":
+        dtype = np.int32 if self.scale is None else np.float32
+        with np.errstate(over="ignore"):  # a bound beyond float32 becomes infinite
+            return Rescaling(*[None if field is None else np.asarray(field).astype(dtype) for field in self])
+
+
+def rescaling(spec: ArraySpec) -> Rescaling:
+    """For one array of the env's action space."""
     if spec.discrete:
-        return spec.minimum.astype(np.int64) if spec.minimum.any() else None, None
-    has_low, has_high = spec.minimum > -1e30, spec.maximum < 1e30
+        return Rescaling(spec.minimum.astype(np.int64) if spec.minimum.any() else None)
+    has_low, has_high = spec.minimum > -LARGEST_BOUND, spec.maximum < LARGEST_BOUND
     low = np.where(has_low, spec.minimum, np.where(has_high, spec.maximum - 2, -1))
     high = np.where(has_high, spec.maximum, low + 2)
-    return (high + low) / 2, (high - low) / 2
+    return Rescaling((high + low) / 2, (high - low) / 2, spec.minimum, spec.maximum)
 
 
-def _canonical(spec: ArraySpec) -> ArraySpec:
+def _as_the_agent_sees(spec: ArraySpec) -> ArraySpec:
     if spec.discrete:
         return ArraySpec(spec.shape, np.int32, 0, spec.maximum - spec.minimum, discrete=True)
     limit = np.where(spec.bounded, 1, np.inf)
     return ArraySpec(spec.shape, np.float32, -limit, limit)
 
 
-def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
+def require_one_choice(agent: object, spec: EnvironmentSpec) -> int:
     """The number of actions, for an agent that scores each of them. Refuses any other space."""
     if not _is_one_choice(spec.actions):
         raise _refusal(agent, "one discrete choice, such as Discrete(n)", spec.actions)
@@ -77,7 +86,7 @@ def require_one_choice(agent: Any, spec: EnvironmentSpec) -> int:
     return count
 
 
-def require_bounded_box(agent: Any, spec: EnvironmentSpec) -> int:
+def require_bounded_box(agent: object, spec: EnvironmentSpec) -> int:
     """The number of elements in an action, for an agent that squashes them into bounds. Refuses any other space."""
     if not _is_bounded_box(spec.actions):
         raise _refusal(agent, "one Box of floats with finite bounds", spec.actions)
@@ -86,8 +95,11 @@ def require_bounded_box(agent: Any, spec: EnvironmentSpec) -> int:
 
 def agents_that_fit(actions: Tree) -> str:
     """The names of the built-in agents that can choose such actions."""
-    special = ["dqn", "r2d2"] * _is_one_choice(actions) + ["sac", "td3", "d4pg"] * _is_bounded_box(actions)
-    return ", ".join([*special, "ppo", "impala"])
+    if _is_one_choice(actions):
+        return "dqn, r2d2, ppo, impala"
+    if _is_bounded_box(actions):
+        return "sac, td3, d4pg, ppo, impala"
+    return "ppo, impala"
 
 
 def _is_one_choice(actions: Tree) -> bool:
@@ -98,7 +110,7 @@ def _is_bounded_box(actions: Tree) -> bool:
     return isinstance(actions, ArraySpec) and not actions.discrete and bool(np.all(actions.bounded))
 
 
-def _refusal(agent: Any, needs: str, actions: Tree) -> InputError:
+def _refusal(agent: object, needs: str, actions: Tree) -> InputError:
     """Describes the actions in words, because `actions` has lost the env's own offsets and bounds."""
     if not isinstance(actions, ArraySpec):
         found = f"a {'Dict' if isinstance(actions, Mapping) else 'Tuple'} of spaces"
@@ -122,4 +134,5 @@ def action_mask(observation: Tree) -> Array | None:
     first, *others = [part != 0 for part in tree.flatten(observation[KEY])]
     if not others:
         return first
-    return (np if isinstance(first, np.ndarray) else first.__array_namespace__()).concatenate([first, *others], -1)
+    xp = np if isinstance(first, np.ndarray) else first.__array_namespace__()  # NumPy, or jax.numpy
+    return xp.concatenate([first, *others], -1)

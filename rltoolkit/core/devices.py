@@ -18,6 +18,11 @@ def join_processes(
     """Makes `jax.devices()` span `count` processes, and connects them. Call it before anything touches a device.
 
     Args:
+        first_address: Where process 0 listens for the others.
+        own_host: The address that this process listens on for the sums.
+        count: The number of processes.
+        index: This one's place among them, from 0.
+        timeout: Seconds to wait for the others.
         gpus: Those of its host that this process takes, if the host has any. None: all that it can see.
     """
     from jax._src.lib import _jax
@@ -50,6 +55,9 @@ class Devices:
 
     Args:
         batch_sizes: The windows of each table that this process gives to one update.
+
+    Attributes:
+        count: The devices in use, over all processes: the most that every batch divides among.
     """
 
     def __init__(self, batch_sizes: Sequence[int]) -> None:

@@ -17,7 +17,7 @@ _CALL_BYTES = 8 * 2**20  # about the most rows that one call holds
 
 
 class InitialPriorities:
-    """Calls an agent's optional `priorities(networks, policy, batch, key, context)`, which returns [N] of them.
+    """Calls an agent's optional `priorities(networks, policy, batch, key, context)`, which gives one for each window.
 
     Chunks vary in size, so they are cut and padded to the one size that is compiled.
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from rltoolkit.errors import RunError
 from rltoolkit.replay.pool import RowPool
-from rltoolkit.replay.priorities import SumTree, checked
+from rltoolkit.replay.priorities import SumTree, checked_priorities
 from rltoolkit.replay.rows import PAD, Chunk, Sample, Schema, compact
 from rltoolkit.replay.table import Prioritized, Table
 
@@ -15,7 +15,16 @@ EXPORT_BYTES = 64 * 2**20  # about the most that one exported chunk holds
 
 
 class EmbeddedReplay:
-    """A ring of windows over shared rows. A window's key is its serial number. Safe to call from threads."""
+    """A replay table in this process. Threads may share it.
+
+    Each row is stored once, in a pool, and a window is a list of places in that pool. The windows lie in a ring:
+    a window's key is its serial number, and its cell in the ring is the key modulo the capacity.
+
+    Args:
+        table: Its capacity and its sampler.
+        schema: From the `RowFormat` that its adders write.
+        seed: For sampling.
+    """
 
     def __init__(self, table: Table, schema: Schema, seed: int = 0) -> None:
         self._table, self._schema = table, schema
@@ -24,8 +33,8 @@ class EmbeddedReplay:
         self._windows = np.zeros((table.capacity, schema.length), np.int32)  # places in the pool
         self._heads = np.zeros(table.capacity, schema.head)
         self._priorities = np.zeros(table.capacity)
-        self._tree = SumTree(table.capacity) if isinstance(table.sampler, Prioritized) else None
-        self._oldest = self._next = 0  # the live keys
+        self._tree = SumTree(table.capacity) if table.sampler.has_priorities else None
+        self._oldest = self._next = 0  # the keys from _oldest up to _next are held
         self._rng = np.random.default_rng(seed)
         self._max_priority = 1.0
 
@@ -34,23 +43,15 @@ class EmbeddedReplay:
         return self._next - self._oldest
 
     def writer(self) -> "_Writer":
-        """A way in for one adder."""
+        """A new writer, for one `Adder`."""
         return _Writer(self)
 
     def sample(self, count: int) -> Sample:
         """Draws `count` windows. It never waits: too few windows is an error."""
         with self._lock:
-            size, capacity = self.size(), self._table.capacity
-            self._table.check_can_sample(count, size)
-            probabilities = np.full(count, 1 / size)
-            if self._table.sampler.draws_once:
-                keys = np.arange(self._oldest, self._oldest + count)
-            elif self._tree:
-                cells, probabilities = self._tree.draw(count, self._rng)
-                keys = self._oldest + (cells - self._oldest) % capacity
-            else:
-                keys = self._rng.integers(self._oldest, self._next, count)
-            cells = keys % capacity
+            self._table.check_can_sample(count, self.size())
+            keys, probabilities = self._draw(count)
+            cells = keys % self._table.capacity
             rows, heads = self._pool.get(self._windows.take(cells, axis=0)), self._heads.take(cells)
             if self._table.sampler.draws_once:
                 self._evict(count)
@@ -58,7 +59,7 @@ class EmbeddedReplay:
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
         """Keys of evicted windows are ignored. Of a repeated key, the last priority holds."""
-        keys, priorities = np.asarray(keys, np.int64), checked(priorities)
+        keys, priorities = np.asarray(keys, np.int64), checked_priorities(priorities)
         with self._lock:
             live = (keys >= self._oldest) & (keys < self._next)
             self._prioritize(keys[live] % self._table.capacity, priorities[live])
@@ -69,7 +70,7 @@ class EmbeddedReplay:
             self._evict(self.size())
 
     def export(self) -> Iterator[Chunk]:
-        """The windows held at the first `next`, oldest first. Other calls can go on meanwhile."""
+        """The windows that are held when the iteration starts, oldest first. Other calls can go on meanwhile."""
         with self._lock:
             cells = np.arange(self._oldest, self._next) % self._table.capacity
             windows, heads, priorities = self._windows[cells], self._heads[cells], self._priorities[cells]
@@ -85,6 +86,17 @@ class EmbeddedReplay:
         finally:
             with self._lock:
                 self._pool.release(windows)
+
+    def _draw(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The keys that the table's sampler chooses, and the probability of each."""
+        if self._tree:
+            cells, probabilities = self._tree.draw(count, self._rng)
+            return self._oldest + (cells - self._oldest) % self._table.capacity, probabilities
+        if self._table.sampler.draws_once:
+            keys = np.arange(self._oldest, self._oldest + count)
+        else:
+            keys = self._rng.integers(self._oldest, self._next, count)
+        return keys, np.full(count, 1 / self.size())
 
     def _insert(self, windows: np.ndarray, heads: np.ndarray, priorities: np.ndarray | None) -> None:
         capacity = self._table.capacity
@@ -121,13 +133,15 @@ class _Writer:
         self._ids = self._places = np.zeros(0, np.int64)  # indexed by id modulo the period
 
     def write(self, chunk: Chunk) -> int:
+        """Inserts the chunk's windows, and returns their number."""
         replay, pool = self._replay, self._replay._pool
-        priorities = None if chunk.priorities is None else checked(chunk.priorities)
+        priorities = None if chunk.priorities is None else checked_priorities(chunk.priorities)
         with replay._lock:
             if replay._table.sampler.draws_once and replay.size() + len(chunk.windows) > replay._table.capacity:
                 raise RunError(f"The queue is full at {replay._table.capacity} windows. Sample from it first.")
             places = pool.add(chunk.rows) if chunk.row_ids is None else self._share(chunk, chunk.row_ids)
-            replay._insert(np.append(places, 0)[chunk.windows], chunk.heads, priorities)  # PAD picks the 0
+            # PAD is -1, so it picks the appended 0, which is the place of the pool's padding row.
+            replay._insert(np.append(places, 0)[chunk.windows], chunk.heads, priorities)
             if chunk.row_ids is None:
                 pool.release(places)
         return len(chunk.windows)
@@ -139,6 +153,7 @@ class _Writer:
             self._ids = self._places = np.zeros(0, np.int64)
 
     def _share(self, chunk: Chunk, ids: np.ndarray) -> np.ndarray:
+        """The places of the chunk's rows. Only those that no earlier chunk has brought are added to the pool."""
         pool = self._replay._pool
         if len(self._ids) != chunk.id_period:
             pool.release(self._places)

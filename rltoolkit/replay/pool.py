@@ -13,8 +13,8 @@ class RowPool:
     def __init__(self, schema: Schema) -> None:
         self._dtype = schema.row
         self._rows = as_bytes(schema.padding()).copy()
-        self._references = np.ones(1, np.int64)  # the pool's own hold on the padding
-        self._free = np.zeros(1, np.int64)  # a stack
+        self._references = np.ones(1, np.int64)  # the pool itself refers to the padding, so it is never freed
+        self._free = np.zeros(1, np.int64)  # a stack of free places, of which the first _num_free count
         self._num_free = 0
 
     @property
@@ -33,12 +33,15 @@ class RowPool:
         return places
 
     def get(self, places: np.ndarray) -> np.ndarray:
+        """Copies of the rows, in the shape of `places`."""
         return from_bytes(self._rows.take(places, axis=0), self._dtype)
 
     def hold(self, places: np.ndarray) -> None:
+        """Adds a reference to each of these rows."""
         np.add.at(self._references, places.ravel(), 1)
 
     def release(self, places: np.ndarray) -> None:
+        """Drops a reference to each of these rows. The place of a row that has none left becomes free."""
         places = places.ravel()
         np.subtract.at(self._references, places, 1)
         unused = np.unique(places[self._references[places] == 0])

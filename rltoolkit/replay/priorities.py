@@ -1,15 +1,17 @@
 """Priorities: their checks, and a tree that draws in proportion to them."""
 
+import math
+
 import numpy as np
 
 from rltoolkit.errors import RunError
 
-_FANOUT = 16
+_FANOUT = 16  # children of each node
 _SMALLEST = 1e-6  # a window of priority 0 would never be drawn, and so never be corrected
 
 
-def checked(priorities: np.ndarray) -> np.ndarray:
-    """Priorities as positive float64."""
+def checked_priorities(priorities: np.ndarray) -> np.ndarray:
+    """The priorities as positive float64 numbers. Refuses any that is negative or not finite."""
     priorities = np.asarray(priorities, np.float64)
     if not np.all((priorities >= 0) & (priorities < np.inf)):
         raise RunError("Replay was given a priority that is negative or not finite. Check the agent's priorities.")
@@ -26,11 +28,12 @@ class SumTree:
         self._levels: list[np.ndarray] = []  # leaves first; each is [parents, _FANOUT]
         size = capacity
         while not self._levels or size > 4096:
-            size = -(-size // _FANOUT)
+            size = math.ceil(size / _FANOUT)
             self._levels.append(np.zeros((size, _FANOUT)))
         self._top = np.zeros(size)
 
     def set(self, indices: np.ndarray, weights: np.ndarray) -> None:
+        """Gives these leaves new weights."""
         for level in self._levels:
             level.reshape(-1)[indices] = weights
             indices = indices // _FANOUT
@@ -38,11 +41,11 @@ class SumTree:
         self._top[indices] = weights
 
     def draw(self, count: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
-        """Indices, with replacement, and their probabilities."""
+        """Leaves drawn in proportion to their weights, with replacement, and the probability of each."""
         ends = np.cumsum(self._top)
         indices = np.searchsorted(ends, rng.random(count) * ends[-1], side="right")
         for level in reversed(self._levels):
-            # A new number at each level, below the sum of the children, cannot round into an empty child.
+            # Each level draws anew, below the sum of the children, so rounding can never choose an empty child.
             child_ends = level.take(indices, axis=0).cumsum(axis=1)
             target = rng.random(count) * child_ends[:, -1]
             indices = indices * _FANOUT + (child_ends > target[:, None]).argmax(axis=1)

@@ -1,7 +1,13 @@
-"""The row format: how timesteps are packed for replay, and unpacked into batches."""
+"""How timesteps are packed for replay, and unpacked into batches.
+
+A *row* is one timestep together with the action that led to it, held as one NumPy record. A *window* is the run of
+rows that is drawn as a whole, such as a transition or an unroll. Its *head* is what is stored once for the window:
+the env slot, and the agent's carry.
+"""
 
 import dataclasses
-from typing import Any, NamedTuple, Protocol
+from types import ModuleType
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import tree
@@ -17,9 +23,9 @@ class Batch(NamedTuple):
     """N windows of T steps, time first. `action[t]` leads from `step[t]` to `step[t + 1]`."""
 
     step: Step  # [T + 1, N, ...], frames stacked; padding is IDLE
-    action: Tree  # [T, N, ...]
+    action: Tree  # [T, N, ...] as the agent chose it
     extras: Tree  # [T, N, ...] what `act` returned beside the action
-    carry: Tree  # [N, ...] from before the first real action
+    carry: Tree  # [N, ...] the recurrent state from before the first real action
     mask: Array  # [T, N] bool: a real env step, and fresh enough to learn from
     version: Array  # [T, N] of the policy that chose the action
     probability: Array  # [N] of drawing the window
@@ -28,8 +34,8 @@ class Batch(NamedTuple):
 class Schema(NamedTuple):
     """All that a back end needs to know of a row format."""
 
-    row: np.dtype
-    head: np.dtype  # what is stored once for a window
+    row: np.dtype  # of the record that holds one row
+    head: np.dtype  # of the record that holds one head
     length: int  # rows in a window
     group: int = 1  # a queue's windows are written and drawn only in multiples of this
 
@@ -52,9 +58,9 @@ class Schema(NamedTuple):
 class Chunk(NamedTuple):
     """Windows on their way into replay or a checkpoint. Rows that several of them share are held once."""
 
-    rows: np.ndarray  # [R]
+    rows: np.ndarray  # [R] records
     windows: np.ndarray  # [W, length] indices into rows; PAD only before and after the real ones
-    heads: np.ndarray  # [W]
+    heads: np.ndarray  # [W] records
     priorities: np.ndarray | None = None  # [W]; None stands for the largest seen so far
     # A row that was in an earlier chunk of the same writer has the same id, so that it is stored once. Rows
     # that can still come again have distinct ids modulo `id_period`.
@@ -68,16 +74,16 @@ class Chunk(NamedTuple):
 
 
 class Sample(NamedTuple):
-    """Windows on their way out of replay. Only `keys` is public."""
+    """Windows on their way out of replay. Only `keys` is public: `RowFormat.unpack` reads the rest."""
 
-    rows: np.ndarray  # [N, length]
-    heads: np.ndarray  # [N]
-    keys: np.ndarray  # [N] uint64. They stay on the host, because JAX would truncate them
-    probabilities: np.ndarray  # [N]
+    rows: np.ndarray  # [N, length] records
+    heads: np.ndarray  # [N] records
+    keys: np.ndarray  # [N] uint64, for `update_priorities`. They stay on the host, because JAX would truncate them
+    probabilities: np.ndarray  # [N] of drawing each window
 
 
 class Writer(Protocol):
-    """One adder's way into replay."""
+    """What an adder writes its windows to."""
 
     def write(self, chunk: Chunk) -> int:
         """Returns how many windows became available. A back end may hold a few back, to pack them."""
@@ -96,18 +102,20 @@ def from_bytes(data: np.ndarray, dtype: np.dtype) -> np.ndarray:
 def compact(windows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct ids in `windows`, sorted, and the windows as indices into them. PAD stays."""
     ids, indices = np.unique(windows, return_inverse=True)
-    padded = int(ids[0] == PAD)
-    return ids[padded:], indices.reshape(windows.shape) - padded
+    indices = indices.reshape(windows.shape)
+    if ids[0] == PAD:  # it has the index 0, which the subtraction turns back into PAD
+        return ids[1:], indices - 1
+    return ids, indices
 
 
-def join_frames(frames: list[Array], ndim: int, xp: Any = np) -> Array:
+def join_frames(frames: list[Array], ndim: int, xp: ModuleType = np) -> Array:
     """Stacks observations of `ndim` axes, oldest first: as further channels, or else on a new last axis."""
     return xp.concatenate(frames, axis=-1) if ndim >= 3 else xp.stack(frames, axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
 class RowFormat:
-    """What an adder writes. A row is a timestep together with the action that led to it.
+    """What an adder stores of each timestep, and how the timesteps are cut into windows.
 
     Attributes:
         spec: The observations and actions, as they are stored.
@@ -139,19 +147,20 @@ class RowFormat:
         return Schema(_record(row), _record(head), length)
 
     def unpack(self, sample: Sample) -> Batch:
-        """A sample as NumPy arrays."""
+        """A sample as a batch of NumPy arrays."""
         return assemble(self, columns(sample.rows, sample.heads, sample.probabilities))
 
 
-def assemble(row_format: RowFormat, fields: dict[str, Array], xp: Any = np) -> Batch:
+def assemble(row_format: RowFormat, fields: dict[str, Array], xp: ModuleType = np) -> Batch:
     """A batch from the result of `columns`. With `xp=jax.numpy`, frames are stacked on the device."""
 
     def take(name: str, specs: Tree, skip: int) -> Tree:
+        """One part of the rows, time first, without the first `skip` rows of each window."""
         leaves = [xp.swapaxes(fields[leaf][:, skip:], 0, 1) for leaf in named_leaves(name, specs)]
         return tree.unflatten_as(specs, leaves)
 
     spec, carry, scalar = row_format.spec, row_format.carry, ArraySpec((), np.float32)
-    first = spec.frame_stack - 1
+    first = spec.frame_stack - 1  # the rows before this one serve only to stack frames
     step_type = take("step_type", scalar, first)
     observation = take("observation", spec.observations, 0)
     if first:
@@ -161,13 +170,14 @@ def assemble(row_format: RowFormat, fields: dict[str, Array], xp: Any = np) -> B
         action=take("action", spec.actions, first + 1),
         extras=take("extras", row_format.extras, first + 1),
         carry=tree.unflatten_as(carry, [fields[leaf] for leaf in named_leaves("carry", carry)]),
+        # A real step leads from FIRST or MID, which are 0 and 1, to MID or LAST.
         mask=(step_type[:-1] <= MID) & ((step_type[1:] == MID) | (step_type[1:] == LAST)),
         version=take("version", scalar, first + 1),
         probability=fields["probability"],
     )
 
 
-def _stack(frames: Array, step_type: Array, history: int, xp: Any) -> Array:
+def _stack(frames: Array, step_type: Array, history: int, xp: ModuleType) -> Array:
     """Joins each frame to the `history` before it. Those from before the start of the episode are zeros."""
     ndim, steps = frames.ndim - 2, len(frames) - history
     same_episode = xp.ones(step_type[history:].shape, bool)

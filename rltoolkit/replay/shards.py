@@ -9,15 +9,15 @@ from rltoolkit.replay.rows import Sample
 
 
 class Shards:
-    """Chooses each window's shard by size, so uniform sampling stays uniform over the whole table.
+    """Chooses each window's shard in proportion to its size, so uniform sampling stays uniform over the whole table.
 
-    Priorities count within a shard. The probabilities that it reports are the true ones, so importance weights hold.
+    Priorities count only within a shard, but the probabilities reported are the true ones, so importance weights hold.
     A key is a window's place in the last sample, because keys of different shards may be the same.
     """
 
     def __init__(self, tables: Sequence[Any], seed: int | None = None) -> None:
         self._tables, self._rng = tables, np.random.default_rng(seed)
-        self._origins = self._keys = np.zeros(0, np.uint64)
+        self._origins = self._keys = np.zeros(0, np.uint64)  # of the last sample: each window's shard, and key there
 
     def sample(self, count: int) -> Sample:
         sizes = np.array([table.size() for table in self._tables])

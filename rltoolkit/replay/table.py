@@ -13,7 +13,7 @@ from rltoolkit.fields import Checked, param
 class Transitions(Checked):
     """A window at every step, which looks `length` steps ahead or to the end of the episode."""
 
-    length: int = param(1, "The n of n-step returns.", low=1)
+    length: int = param(1, "How many steps it looks ahead: the n of n-step returns.", low=1)
     stride: ClassVar[int] = 1
     burn_in: ClassVar[int] = 0
 
@@ -24,7 +24,7 @@ class Sequences(Checked):
 
     length: int = param(1, "Steps in a window, after the burn-in.", low=1)
     stride: int = param(1, "Steps between the starts of windows.", low=1)
-    burn_in: int = param(0, "Earlier steps that come first in the window.", low=0)
+    burn_in: int = param(0, "Earlier steps that come first in the window, to warm up a recurrent state.", low=0)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -113,16 +113,21 @@ Sampler = Uniform | Prioritized | Queue
 class Table(Checked):
     """What replay holds, how it is drawn from, and how learning keeps pace with acting.
 
-    Sizes count windows. A queue needs only its batch size: pacing bounds its length.
+    A *window* is a run of consecutive timesteps that is stored and drawn as a whole, and all sizes count windows.
+    A queue needs only its batch size, because actors wait while the learner is behind.
+
+    Attributes:
+        windows: How timesteps are cut into windows: `Transitions`, `Sequences`, `Episodes` or `Unrolls`.
+        sampler: How windows are drawn: `Uniform`, `Prioritized` or `Queue`.
     """
 
     windows: Windows = dataclasses.field(default_factory=Transitions)
     sampler: Sampler = dataclasses.field(default_factory=Uniform)
     batch_size: int | None = param(None, "Windows in an update. None: one from each env slot of the run.", low=1)
-    capacity: int = param(100_000, "The oldest window is evicted beyond this.", low=1)
+    capacity: int = param(100_000, "The most windows held. A new one then replaces the oldest.", low=1)
     min_size: int = param(0, "Windows inserted before learning starts.", low=0)
-    samples_per_insert: float = param(1.0, "Windows sampled for each one inserted.", above=0)
-    updates_per_step: int = param(1, "Updates in one compiled call, between publications of the policy.", low=1)
+    samples_per_insert: float = param(1.0, "How many windows are sampled for each one inserted.", above=0)
+    updates_per_step: int = param(1, "Updates that the learner makes before it sends out a new policy.", low=1)
 
     def __post_init__(self) -> None:
         super().__post_init__()

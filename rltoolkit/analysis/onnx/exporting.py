@@ -16,7 +16,7 @@ from rltoolkit.analysis.onnx.graph import Graph, Value
 from rltoolkit.analysis.sampling import sample
 from rltoolkit.arrays import named_leaves, unflatten
 from rltoolkit.core import Memory, act_step
-from rltoolkit.core.actions import offset_and_scale
+from rltoolkit.core.actions import rescaling
 from rltoolkit.core.addon import with_values
 from rltoolkit.core.protocol import context_at
 from rltoolkit.core.xla import keys
@@ -35,24 +35,27 @@ _TIMESTEP = {
 
 
 class Exported(NamedTuple):
+    """What the file takes and gives, and how it did when it was checked against the policy."""
+
     inputs: dict[str, str]  # each name's dtype and shape
-    outputs: dict[str, str]
-    checked: int  # decisions
-    same: int
+    outputs: dict[str, str]  # likewise
+    checked: int  # how many actions were compared
+    same: int  # how many of those agreed
 
 
-def does_better_sampling(agent: Any, policy: Policy) -> bool:
+def does_better_sampling(agent: Agent, policy: Policy) -> bool:
     """`load_policy` switches an agent to sampling if that was clearly better in the run's evaluation."""
     loaded = policy._model.agent
     return getattr(agent, "greedy_evaluation", True) is None and getattr(loaded, "greedy_evaluation", None) is False
 
 
-def greedy_changes(agent: Any) -> dict[str, Any]:
+def greedy_changes(agent: Agent) -> dict[str, Any]:
     """The hyperparameters that make the agent act at random in evaluation, with the values that stop it."""
     return {name: value for name, value in _GREEDY.items() if getattr(agent, name, None) not in (value, None)}
 
 
-def greedy(agent: Any) -> Agent:
+def greedy(agent: Agent) -> Agent:
+    """The agent with the values that stop it from acting at random in evaluation."""
     values = {name: value for name, value in _GREEDY.items() if getattr(agent, name, value) != value}
     return with_values(agent, values)
 
@@ -60,12 +63,12 @@ def greedy(agent: Any) -> Agent:
 def export(policy: Policy, path: pathlib.Path, metadata: dict[str, Any]) -> Exported:
     """Raises RunError if the file, in onnxruntime, does not act as the policy does."""
     with jax.default_matmul_precision("highest"):  # an accelerator would otherwise round more than onnxruntime
-        decision = _FlatActStep(policy)
-        _refuse_randomness(decision)
-        model = _translate(decision, {key: json.dumps(value) for key, value in metadata.items()})
+        act = _FlatActStep(policy)
+        _refuse_randomness(act)
+        model = _translate(act, {key: json.dumps(value) for key, value in metadata.items()})
         onnx.checker.check_model(model, full_check=True)
         path.write_bytes(model.SerializeToString())
-        checked, same = _compare(policy, open_session(path), decision.state)
+        checked, same = _compare(policy, open_session(path), act.state)
     return Exported(_signature(model.graph.input), _signature(model.graph.output), checked, same)
 
 
@@ -106,15 +109,15 @@ class _FlatActStep:
         return [leaf[0] for leaf in jax.tree.leaves((choice.action, memory.carry, memory.frames))]
 
 
-def _refuse_randomness(decision: _FlatActStep) -> None:
+def _refuse_randomness(act: _FlatActStep) -> None:
     """The file would repeat one draw for ever."""
     random = np.random.default_rng(0)
     many_keys = random.integers(2**32, size=(4096, *keys.key_data(0).shape), dtype=np.uint32)
-    count = len(tree.flatten(decision.spec.actions))
-    with_each_key = jax.jit(jax.vmap(lambda values, key: decision(*values, key_data=key)[:count], (None, 0)))
+    count = len(tree.flatten(act.spec.actions))
+    with_each_key = jax.jit(jax.vmap(lambda values, key: act(*values, key_data=key)[:count], (None, 0)))
     for _ in range(4):
-        values = sample(decision.inputs, 1, random) | {"first": np.ones(1, bool)}
-        actions = with_each_key([values[name][0] for name in decision.inputs], many_keys)
+        values = sample(act.inputs, 1, random) | {"first": np.ones(1, bool)}
+        actions = with_each_key([values[name][0] for name in act.inputs], many_keys)
         if not all(np.allclose(leaf, leaf[0], atol=1e-6, equal_nan=True) for leaf in jax.device_get(actions)):
             raise InputError(
                 "This agent acts at random in evaluation, and an exported policy is deterministic. "
@@ -122,15 +125,15 @@ def _refuse_randomness(decision: _FlatActStep) -> None:
             )
 
 
-def _translate(decision: _FlatActStep, metadata: dict[str, str]) -> onnx.ModelProto:
-    graph, actions = Graph(), named_leaves("action", decision.spec.actions)
-    inputs = [_input(graph, name, spec) for name, spec in decision.inputs.items()]
-    results = iter(translation.translate(graph, decision, inputs, [spec.dtype for spec in decision.inputs.values()]))
+def _translate(act: _FlatActStep, metadata: dict[str, str]) -> onnx.ModelProto:
+    graph, actions = Graph(), named_leaves("action", act.spec.actions)
+    inputs = [_input(graph, name, spec) for name, spec in act.inputs.items()]
+    results = iter(translation.translate(graph, act, inputs, [spec.dtype for spec in act.inputs.values()]))
     for name, spec in actions.items():
         graph.output(name, _decode(graph, next(results), spec), spec.shape, spec.dtype)
-    for name, spec in decision.state.items():
+    for name, spec in act.state.items():
         graph.output(f"next_{name}", next(results), spec.shape, spec.dtype)
-    return graph.model("policy", [*decision.observations, *decision.state], metadata)
+    return graph.model("policy", [*act.observations, *act.state], metadata)
 
 
 def _input(graph: Graph, name: str, spec: ArraySpec) -> Value:
@@ -143,18 +146,18 @@ def _input(graph: Graph, name: str, spec: ArraySpec) -> Value:
 
 def _decode(graph: Graph, action: str, spec: ArraySpec) -> str:
     """`ActionCodec.decode`, in the graph."""
-    offset, scale = offset_and_scale(spec)
+    offset, scale, minimum, maximum = rescaling(spec)
     if spec.discrete:
         return action if offset is None else graph.node("Add", graph.cast(action, np.int64), np.asarray(offset))
     dtype = np.promote_types(spec.dtype, np.float32)
     action = graph.cast(action, dtype)
-    for operator, operand in (("Mul", scale), ("Add", offset), ("Max", spec.minimum), ("Min", spec.maximum)):
+    for operator, operand in (("Mul", scale), ("Add", offset), ("Max", minimum), ("Min", maximum)):
         action = graph.node(operator, action, np.asarray(operand, dtype))
     return action
 
 
 def _compare(policy: Policy, session: Any, state_specs: dict[str, ArraySpec]) -> tuple[int, int]:
-    """Plays both on random observations, in episodes of several lengths. Counts the decisions, and the equal ones."""
+    """Plays both on random observations, in episodes of several lengths. Counts the actions, and the equal ones."""
     spec, slots, random = policy.spec, len(_EPISODE_LENGTHS), np.random.default_rng(1)
     actor, state = policy._batched(slots, 1), sample(state_specs, slots, random)  # `first` must clear any state
     same, faulty_episodes = 0, set()
@@ -164,7 +167,7 @@ def _compare(policy: Policy, session: Any, state_specs: dict[str, ArraySpec]) ->
         observation = tree.map_structure(
             lambda leaf, values: offsets.narrow(leaf, values, "The observation"), spec.observations, raw
         )
-        reward, discount = np.float32(random.normal(size=slots) * ~first), np.ones(slots, np.float32)
+        reward, discount = np.float32(np.where(first, 0, random.normal(size=slots))), np.ones(slots, np.float32)
         expected = actor.decide(Step(np.where(first, FIRST, MID).astype(np.int8), reward, discount, observation))
         offered = dict(zip(named_leaves("observation", spec.observations), tree.flatten(raw), strict=True))
         offered |= {"first": first, "reward": reward, "discount": discount, **state}
@@ -176,7 +179,8 @@ def _compare(policy: Policy, session: Any, state_specs: dict[str, ArraySpec]) ->
         faulty_episodes |= {(slot, time // _EPISODE_LENGTHS[slot]) for slot in np.flatnonzero(~agrees)}
     checked = slots * _CHECKED_STEPS
     # Rounding can tip a choice between two actions that are all but tied, and then the rest of that episode.
-    if len(faulty_episodes) > any(leaf.discrete for leaf in tree.flatten(spec.actions)):
+    allowed = 1 if any(leaf.discrete for leaf in tree.flatten(spec.actions)) else 0
+    if len(faulty_episodes) > allowed:
         raise RunError(
             f"The exported graph chose another action than the policy in {checked - same} of {checked} checks, "
             "so no file was written. Use rltoolkit.load_policy, and please report this with your network."
@@ -191,7 +195,7 @@ def _agree(specs: Tree, expected: Tree, found: list[np.ndarray]) -> np.ndarray:
         if spec.discrete:
             close = ours == theirs
         else:
-            extent = np.where(spec.bounded, 2 * offset_and_scale(spec)[1], max(1, np.abs(ours).max()))
+            extent = np.where(spec.bounded, 2 * np.asarray(rescaling(spec).scale), max(1, np.abs(ours).max()))
             close = np.abs(ours - theirs) <= 1e-4 * extent + np.spacing(np.abs(ours))
         agreements.append(close.reshape(len(close), -1).all(axis=1))
     return np.all(agreements, axis=0)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
+from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
 
 OPSET, _IR_VERSION = 18, 8
@@ -17,12 +18,12 @@ class Value(NamedTuple):
     Anything else that the graph is given is a constant, which has no batch axis.
     """
 
-    name: str
-    shape: tuple[int, ...]
+    name: str  # in the graph
+    shape: tuple[int, ...]  # of one example
     dtype: np.dtype
 
 
-def widened(dtype: Any) -> np.dtype:
+def widened(dtype: DTypeLike) -> np.dtype:
     """The dtype that the graph computes in. Runtimes have few operators for narrow numbers."""
     dtype = np.dtype(dtype)
     if dtype.kind in "iu" and dtype.itemsize < 4:
@@ -31,6 +32,8 @@ def widened(dtype: Any) -> np.dtype:
 
 
 class Graph:
+    """Collects inputs, operators and outputs. Each result is known by its name in the graph."""
+
     def __init__(self) -> None:
         self._nodes: list[onnx.NodeProto] = []
         self._constants: dict[str, onnx.TensorProto] = {}
@@ -38,12 +41,12 @@ class Graph:
         self._outputs: list[onnx.ValueInfoProto] = []
         self._batch_size = ""
 
-    def input(self, name: str, shape: tuple[int, ...], dtype: Any) -> Value:
+    def input(self, name: str, shape: tuple[int, ...], dtype: DTypeLike) -> Value:
         self._inputs.append(_describe(name, shape, dtype))
         self._batch_size = self._batch_size or self.node("Shape", name, end=1)
         return Value(name if widened(dtype) == dtype else self.cast(name, widened(dtype)), shape, widened(dtype))
 
-    def output(self, name: str, source: str, shape: tuple[int, ...], dtype: Any) -> None:
+    def output(self, name: str, source: str, shape: tuple[int, ...], dtype: DTypeLike) -> None:
         self._nodes.append(helper.make_node("Identity", [self.cast(source, dtype)], [name]))
         self._outputs.append(_describe(name, shape, dtype))
 
@@ -53,7 +56,7 @@ class Graph:
         self._nodes.append(helper.make_node(operator, [self._name(each) for each in inputs], [name], **attributes))
         return name
 
-    def cast(self, source: Any, dtype: Any) -> str:
+    def cast(self, source: Any, dtype: DTypeLike) -> str:
         return self.node("Cast", source, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
 
     def reshape(self, source: Any, shape: Sequence[int]) -> str:
@@ -93,5 +96,5 @@ class Graph:
         return name
 
 
-def _describe(name: str, shape: tuple[int, ...], dtype: Any) -> onnx.ValueInfoProto:
+def _describe(name: str, shape: tuple[int, ...], dtype: DTypeLike) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), ["batch", *shape])

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import JaxprEqn
 
 from rltoolkit.analysis.onnx.graph import Graph, Value, widened
 
@@ -30,11 +31,17 @@ def _rule(*primitives: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _shape(equation: Any) -> tuple[int, ...]:
-    return equation.outvars[0].aval.shape
+def _result(equation: JaxprEqn) -> Any:
+    """The shape and dtype of the equation's first result."""
+    return equation.outvars[0].aval
+
+
+def _shape(equation: JaxprEqn) -> tuple[int, ...]:
+    return _result(equation).shape
 
 
 def _axes(axes: Iterable[int]) -> list[int]:
+    """An equation's axes, as the graph numbers them."""
     return [int(axis) + 1 for axis in axes]
 
 
@@ -45,7 +52,7 @@ def _number(value: float, like: Any) -> np.ndarray:
 # Elementwise
 
 
-def _aligned(graph: Graph, equation: Any, operands: Sequence[Any]) -> list[Any]:
+def _aligned(graph: Graph, equation: JaxprEqn, operands: Sequence[Any]) -> list[Any]:
     """JAX broadcasts a scalar. In the graph its batch axis would meet the other operand's last axis."""
     ones = (1,) * len(_shape(equation))
     return [
@@ -65,7 +72,7 @@ def _direct(operator: str) -> Rule:
 
 
 def _logical(operator: str) -> Rule:
-    def rule(graph: Graph, equation: Any, *operands: Any) -> str | list[str]:
+    def rule(graph: Graph, equation: JaxprEqn, *operands: Any) -> str | list[str]:
         if operands[0].dtype != np.bool_:
             raise UnsupportedError("of integers")
         return _direct(operator)(graph, equation, *operands)
@@ -103,12 +110,12 @@ RULES |= {name: _elementwise(build) for name, build in _COMPOSED.items()}
 
 
 @_rule("integer_pow")
-def _integer_pow(graph: Graph, equation: Any, x: Value) -> str:
+def _integer_pow(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     return graph.node("Pow", x, _number(equation.params["y"], x))
 
 
 @_rule("convert_element_type")
-def _convert(graph: Graph, equation: Any, x: Value) -> str:
+def _convert(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     dtype = np.dtype(equation.params["new_dtype"])
     if x.dtype == dtype:
         return x.name
@@ -116,7 +123,7 @@ def _convert(graph: Graph, equation: Any, x: Value) -> str:
 
 
 @_rule("select_n")
-def _select(graph: Graph, equation: Any, which: Any, *cases: Any) -> str:
+def _select(graph: Graph, equation: JaxprEqn, which: Any, *cases: Any) -> str:
     if which.dtype != np.bool_:
         raise UnsupportedError("with an integer index")
     if not isinstance(which, Value) and len(np.unique(which)) == 1:
@@ -132,13 +139,13 @@ def _select(graph: Graph, equation: Any, which: Any, *cases: Any) -> str:
 
 
 @_rule("reshape", "squeeze")
-def _reshape(graph: Graph, equation: Any, x: Value) -> str:
+def _reshape(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     order = equation.params["dimensions"] if equation.primitive.name == "reshape" else None
     return graph.reshape(graph.node("Transpose", x, perm=[0, *_axes(order)]) if order else x, _shape(equation))
 
 
 @_rule("broadcast_in_dim")
-def _broadcast(graph: Graph, equation: Any, x: Value) -> str:
+def _broadcast(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     shape, sizes = _shape(equation), dict(zip(equation.params["broadcast_dimensions"], x.shape, strict=True))
     spread = tuple(sizes.get(axis, 1) for axis in range(len(shape)))
     result = graph.reshape(x, spread)
@@ -146,44 +153,44 @@ def _broadcast(graph: Graph, equation: Any, x: Value) -> str:
 
 
 @_rule("transpose")
-def _transpose(graph: Graph, equation: Any, x: Value) -> str:
+def _transpose(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     return graph.node("Transpose", x, perm=[0, *_axes(equation.params["permutation"])])
 
 
 @_rule("concatenate")
-def _concatenate(graph: Graph, equation: Any, *parts: Any) -> str:
+def _concatenate(graph: Graph, equation: JaxprEqn, *parts: Any) -> str:
     return graph.node("Concat", *map(graph.batched, parts), axis=equation.params["dimension"] + 1)
 
 
 @_rule("stack")
-def _stack(graph: Graph, equation: Any, *parts: Any) -> str:
+def _stack(graph: Graph, equation: JaxprEqn, *parts: Any) -> str:
     axis = equation.params["axis"] + 1
     return graph.node("Concat", *[graph.node("Unsqueeze", graph.batched(part), [axis]) for part in parts], axis=axis)
 
 
 @_rule("slice")
-def _slice(graph: Graph, equation: Any, x: Value) -> str:
+def _slice(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     starts, limits, strides = (equation.params[name] for name in ("start_indices", "limit_indices", "strides"))
     axes = _axes(range(len(starts)))
     return graph.node("Slice", x, list(starts), list(limits), axes, list(strides or [1] * len(axes)))
 
 
 @_rule("split")
-def _split(graph: Graph, equation: Any, x: Value) -> list[str]:
+def _split(graph: Graph, equation: JaxprEqn, x: Value) -> list[str]:
     edges, axis = np.cumsum([0, *equation.params["sizes"]]), equation.params["axis"] + 1
     return [graph.node("Slice", x, [edges[i]], [edges[i + 1]], [axis]) for i in range(len(edges) - 1)]
 
 
 @_rule("pad")
-def _pad(graph: Graph, equation: Any, x: Value, filling: Any) -> str:
+def _pad(graph: Graph, equation: JaxprEqn, x: Value, fill_value: Any) -> str:
     before, after, between = zip(*equation.params["padding_config"], strict=True)
-    if any(between) or isinstance(filling, Value):
+    if any(between) or isinstance(fill_value, Value):
         raise UnsupportedError("between elements, or with a computed value")
-    return graph.node("Pad", x, [0, *before, 0, *after], filling)
+    return graph.node("Pad", x, [0, *before, 0, *after], fill_value)
 
 
 @_rule("rev", "tile", "unstack", "dynamic_slice")
-def _rearrange(graph: Graph, equation: Any, x: Any, *indices: Any) -> list[str]:
+def _rearrange(graph: Graph, equation: JaxprEqn, x: Any, *indices: Any) -> list[str]:
     """Runs the primitive on the elements' positions, to see where each of them goes."""
     if any(isinstance(index, Value) for index in indices):
         raise UnsupportedError("at computed indices")
@@ -196,7 +203,7 @@ def _rearrange(graph: Graph, equation: Any, x: Any, *indices: Any) -> list[str]:
 
 
 @_rule("gather")
-def _gather(graph: Graph, equation: Any, x: Any, indices: Any) -> str | list[str]:
+def _gather(graph: Graph, equation: JaxprEqn, x: Any, indices: Any) -> str | list[str]:
     """With computed indices, it covers a look-up of rows in a table, as an embedding makes."""
     numbers, rank = equation.params["dimension_numbers"], len(_shape(equation))
     is_lookup = (
@@ -216,7 +223,7 @@ def _gather(graph: Graph, equation: Any, x: Any, indices: Any) -> str | list[str
 
 
 @_rule("reduce_sum", "reduce_max", "reduce_min", "reduce_prod", "reduce_or", "reduce_and")
-def _reduce(graph: Graph, equation: Any, x: Value) -> str:
+def _reduce(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     kind = equation.primitive.name.removeprefix("reduce_")
     operator = "Reduce" + {"or": "max", "and": "min"}.get(kind, kind).title()
     reduce = functools.partial(graph.node, operator, keepdims=0, noop_with_empty_axes=1)
@@ -226,14 +233,14 @@ def _reduce(graph: Graph, equation: Any, x: Value) -> str:
 
 
 @_rule("argmax", "argmin")
-def _arg_extreme(graph: Graph, equation: Any, x: Value) -> str:
+def _arg_extreme(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     (axis,), operator = _axes(equation.params["axes"]), "ArgMax" if equation.primitive.name == "argmax" else "ArgMin"
     index = graph.node(operator, graph.cast(x, np.int32) if x.dtype == np.bool_ else x, axis=axis, keepdims=0)
     return graph.cast(index, widened(equation.params["index_dtype"]))
 
 
 @_rule("cumsum")
-def _cumsum(graph: Graph, equation: Any, x: Value) -> str:
+def _cumsum(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     return graph.node("CumSum", x, np.int64(equation.params["axis"] + 1), reverse=int(equation.params["reverse"]))
 
 
@@ -241,19 +248,22 @@ def _cumsum(graph: Graph, equation: Any, x: Value) -> str:
 
 
 @_rule("dot_general")
-def _dot(graph: Graph, equation: Any, left: Any, right: Any) -> str:
+def _dot(graph: Graph, equation: JaxprEqn, left: Any, right: Any) -> str:
     summed, paired = (list(zip(*axes, strict=True)) for axes in equation.params["dimension_numbers"])
-    dtype = widened(equation.outvars[0].aval.dtype)
+    dtype = widened(_result(equation).dtype)
     operands = [each if widened(each.dtype) == dtype else graph.cast(each, dtype) for each in (left, right)]
     is_weight = not isinstance(right, Value) and len(right.shape) <= 2
     if is_weight and not paired and summed == [(len(left.shape) - 1, 0)]:
         return graph.node("MatMul", *operands)
     letters = iter(string.ascii_lowercase)
-    ours, theirs = ([next(letters) for _ in each.shape] for each in (left, right))
-    for our_axis, their_axis in summed + paired:
-        theirs[their_axis] = ours[our_axis]
-    kept = [ours[axis] for axis, _ in paired] + [a for a in ours + theirs if (a in ours) != (a in theirs)]
-    terms = ["z" * isinstance(each, Value) + "".join(axes) for each, axes in ((left, ours), (right, theirs))]
+    left_axes, right_axes = ([next(letters) for _ in each.shape] for each in (left, right))
+    for left_axis, right_axis in summed + paired:
+        right_axes[right_axis] = left_axes[left_axis]
+    unshared = [axis for axis in left_axes + right_axes if (axis in left_axes) != (axis in right_axes)]
+    kept = [left_axes[axis] for axis, _ in paired] + unshared
+    # The batch axis is z. A constant has none.
+    sides = (left, left_axes), (right, right_axes)
+    terms = ["".join(["z", *axes] if isinstance(operand, Value) else axes) for operand, axes in sides]
     return graph.node("Einsum", *operands, equation=f"{','.join(terms)}->z{''.join(kept)}")
 
 
@@ -262,7 +272,7 @@ def _to_images(graph: Graph, x: Value, order: Sequence[int], shape: Sequence[int
     return graph.reshape(graph.node("Transpose", x, perm=[0, *_axes(order)]), shape)
 
 
-def _from_images(graph: Graph, equation: Any, images: str, order: Sequence[int]) -> str:
+def _from_images(graph: Graph, equation: JaxprEqn, images: str, order: Sequence[int]) -> str:
     result = graph.reshape(images, [_shape(equation)[axis] for axis in order])
     return graph.node("Transpose", result, perm=[0, *_axes(np.argsort(order))])
 
@@ -272,7 +282,7 @@ def _pads(pairs: Iterable[Sequence[int]]) -> list[int]:
 
 
 @_rule("conv_general_dilated")
-def _convolve(graph: Graph, equation: Any, x: Any, kernel: Any) -> str:
+def _convolve(graph: Graph, equation: JaxprEqn, x: Any, kernel: Any) -> str:
     params = equation.params
     if isinstance(kernel, Value) or max(params["lhs_dilation"]) > 1 or params["batch_group_count"] > 1:
         raise UnsupportedError("when it is transposed, or has computed weights")
@@ -290,7 +300,7 @@ def _convolve(graph: Graph, equation: Any, x: Any, kernel: Any) -> str:
 
 
 @_rule("reduce_window_max", "reduce_window_sum")
-def _pool(graph: Graph, equation: Any, x: Value) -> str:
+def _pool(graph: Graph, equation: JaxprEqn, x: Value) -> str:
     params = equation.params
     window, strides, padding = params["window_dimensions"], params["window_strides"], params["padding"]
     pooled = [axis for axis, size in enumerate(window) if (size, strides[axis], *padding[axis]) != (1, 1, 0, 0)]

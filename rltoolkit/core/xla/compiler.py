@@ -18,12 +18,15 @@ _WORTH_THREADS = 6e6  # and from here on, that pays
 
 
 def now(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Callable[..., Any]:
-    """The function compiled for arguments like these. One that runs once is not worth optimising."""
+    """The function compiled for arguments of these shapes and dtypes. One that `runs_once` is not optimised."""
     return _compile(jax.jit(function).trace(*arguments), runs_once)
 
 
 def in_background(function: Callable[..., Any], *arguments: Any, runs_once: bool = False) -> Callable[..., Any]:
-    """Traces the function now, so that its errors are raised here. The first call waits for the compiler."""
+    """Like `now`, but it compiles in another thread, and the first call waits for that.
+
+    The function is traced at once, so that its errors are raised here.
+    """
     executor = concurrent.futures.ThreadPoolExecutor(1, "compiler")
     compiled = executor.submit(_compile, jax.jit(function).trace(*arguments), runs_once)
     executor.shutdown(wait=False)
@@ -90,6 +93,7 @@ def _typical_product(jaxpr: Any) -> float:
 
 
 def _multiply_adds(equation: Any) -> int:
+    """Of a matrix product or a convolution. Any other operation counts as 0."""
     if equation.primitive.name not in ("dot_general", "conv_general_dilated"):
         return 0
     shape, axes = equation.invars[1].aval.shape, equation.params["dimension_numbers"]

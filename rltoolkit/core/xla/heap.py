@@ -4,16 +4,16 @@ import ctypes
 import os
 import platform
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_SMALL, _LARGEST = 2**24, 2**30
-_kept = _SMALL  # below this, glibc adapts by itself
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's numbers for these two settings of mallopt
+_LARGEST = 2**30
+_kept = 2**24  # the largest block that is reused so far. Below this first value, glibc adapts by itself
 
 
 def keep(num_bytes: int) -> None:
     """Has glibc reuse blocks up to this size, unless the user has tuned it.
 
     XLA allocates its scratch memory anew for each call, and glibc maps a large block afresh each time. Faulting
-    those pages in took over a quarter of an update on Atari frames.
+    those pages in took over a quarter of an update on Atari frames. glibc has no way to undo this setting.
     """
     global _kept
     chosen = {"MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_", "GLIBC_TUNABLES"} & os.environ.keys()

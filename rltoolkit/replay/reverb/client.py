@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from rltoolkit.errors import NoAnswerError
-from rltoolkit.replay.priorities import checked
+from rltoolkit.replay.priorities import checked_priorities
 from rltoolkit.replay.reverb import private_socket
 from rltoolkit.replay.reverb.native import TABLE, Layout, core, message
 from rltoolkit.replay.rows import PAD, Chunk, Sample, Schema, as_bytes, from_bytes
@@ -53,16 +53,15 @@ class ReverbReplay:
         if self._stream is None:
             self._table.check_can_sample(count, self.size())
         if self._layout.per_item > 1:
-            rows, heads = self._layout.unpack(
-                self._packed(count) if self._table.sampler.draws_once else self._mixed(count)
-            )
+            windows = self._packed(count) if self._table.sampler.draws_once else self._mixed(count)
+            rows, heads = self._layout.unpack(windows)
             return Sample(rows, heads, np.zeros(count, np.uint64), np.full(count, self._probability))
         keys, probabilities, _, _, _, *columns = zip(*self._items(count), strict=True)
         rows, heads = self._join(*columns) if self._layout.shares_rows else self._layout.unpack(_stack(columns[0]))
         return Sample(rows, heads, _stack(keys), _stack(probabilities))
 
     def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
-        priorities = checked(priorities)
+        priorities = checked_priorities(priorities)
         if self._table.sampler.has_priorities:
             self._max_priority = priorities.max(initial=self._max_priority)
             updates = list(zip(np.asarray(keys, np.uint64).tolist(), priorities.tolist(), strict=True))
@@ -75,7 +74,7 @@ class ReverbReplay:
         self._call("clear", lambda: self._client.Reset(TABLE))
 
     def close(self) -> None:
-        """An open stream would hold up the server's stop for five seconds."""
+        """Ends its streams. An open one would hold up the server's stop for five seconds."""
         self._forget_samples()
         for writer in self._writers:
             writer.close()
@@ -101,14 +100,17 @@ class ReverbReplay:
     def _packed(self, count: int) -> np.ndarray:
         """The next `count` windows of a stream of packed items."""
         if (missing := count - len(self._spare)) > 0:
-            items = self._items(-(-missing // self._layout.per_item))
+            items = self._items(math.ceil(missing / self._layout.per_item))
             self._probability = float(items[-1][1]) / self._layout.per_item
             self._spare = np.concatenate([self._spare, *[item[-1] for item in items]])
         windows, self._spare = self._spare[:count], self._spare[count:]
         return windows
 
     def _mixed(self, count: int) -> np.ndarray:
-        """Each fetched window takes the place of a random one. So each comes out once, but apart from its item."""
+        """`count` windows through a shuffle buffer, so that those which shared an item do not share a batch.
+
+        Each fetched window takes the place of a random one in the buffer, which comes out. So none is lost or repeated.
+        """
         size, parts = _ITEMS_MIXED * self._layout.per_item, []
         fresh = self._packed(count + size - len(self._mixing))
         if not len(self._mixing):
@@ -121,6 +123,7 @@ class ReverbReplay:
         return np.concatenate(parts)
 
     def _join(self, real_rows: tuple[np.ndarray, ...], labels: tuple[np.ndarray, ...]) -> tuple[np.ndarray, ...]:
+        """The rows and heads of windows whose items share rows. Such items leave out the padding, so it is put back."""
         schema = self._schema
         heads, padding = self._layout.read_labels(_stack(labels))
         data = np.empty((len(heads), schema.length, schema.row.itemsize), np.uint8)
@@ -158,7 +161,7 @@ class _Writer:
         given = (
             np.full(len(chunk.windows), self._replay._max_priority) if chunk.priorities is None else chunk.priorities
         )
-        priorities = checked(given)
+        priorities = checked_priorities(given)
         self._replay._max_priority = priorities.max(initial=self._replay._max_priority)
         try:
             write = self._write_shared if self._layout.shares_rows else self._write_packed
@@ -174,13 +177,14 @@ class _Writer:
             self._stream = None
 
     def _open(self, remembered: int) -> None:
-        """Each request names every row that is kept alive, so no more are kept than windows can still share."""
+        """Starts a stream that can refer to this many earlier rows. Every request lists them, so few is better."""
         self._remembered = remembered
         self._references.clear()
         alive = remembered + self._schema.length if self._layout.shares_rows else 1
         self._stream = self._replay._client.NewTrajectoryWriter(core().ConstantChunkerOptions(1, alive), False)
 
     def _write_packed(self, chunk: Chunk, priorities: list[float]) -> int:
+        """Copies whole windows into items."""
         per_item = self._layout.per_item
         data = self._layout.pack(chunk.dense(self._schema), chunk.heads)
         if per_item > 1:
@@ -196,6 +200,7 @@ class _Writer:
         return len(data) * per_item
 
     def _write_shared(self, chunk: Chunk, priorities: list[float]) -> int:
+        """Sends each row once, and makes each window an item that refers to its rows."""
         if chunk.row_ids is None and (reach := _reach(chunk.windows)) > self._remembered:
             self.close()  # an export interleaves the windows of every actor
             self._open(reach)
@@ -222,6 +227,7 @@ class _Writer:
             self._flush(_ITEMS_IN_FLIGHT // 3)
 
     def _flush(self, leave: int) -> None:
+        """Waits until Reverb has confirmed all but the latest `leave` items."""
         for seconds in clock.slices(self._replay._timeout):
             try:
                 self._stream.Flush(leave, math.ceil(1000 * seconds))

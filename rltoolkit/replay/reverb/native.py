@@ -20,6 +20,7 @@ from rltoolkit.replay.table import Table
 from rltoolkit.system import grpc
 
 TABLE = "replay"
+_ITEM_BYTES, _MOST_PER_ITEM, _FEWEST_ITEMS = 2**16, 64, 256  # the limits on packing windows into one item
 
 # The fields that we read of Reverb's protocol buffers: name, number, and type. A list marks a repeated field.
 _MESSAGES: dict[str, list[tuple[str, int, Any]]] = {
@@ -79,7 +80,8 @@ class Layout:
     with the window's head and the number of padding rows in front.
 
     Attributes:
-        shares_rows: Which of the two it is.
+        shares_rows: Whether it is the layout for large rows.
+        window_bytes: The size of one packed window.
         per_item: Windows in each item.
     """
 
@@ -88,19 +90,24 @@ class Layout:
         self._row_bytes = schema.length * schema.row.itemsize
         self.window_bytes = self._row_bytes + schema.head.itemsize
         self.shares_rows = schema.shares_rows(table)
-        most = min(64, table.capacity // 256, 2**16 // self.window_bytes)
-        if table.sampler.draws_once:
-            self.per_item = max(n for n in range(1, max(1, 2**16 // self.window_bytes) + 1) if schema.group % n == 0)
-        elif self.shares_rows or table.sampler.has_priorities or most < 2:
-            self.per_item = 1
-        else:  # one that divides the capacity, if any is near
-            self.per_item = next((n for n in range(most, most // 2, -1) if table.capacity % n == 0), most)
+        self.per_item = self._windows_per_item(table)
+
+    def _windows_per_item(self, table: Table) -> int:
+        fitting = max(1, _ITEM_BYTES // self.window_bytes)
+        if table.sampler.draws_once:  # every write and every draw must be a whole number of items
+            return max(n for n in range(1, fitting + 1) if self._schema.group % n == 0)
+        most = min(_MOST_PER_ITEM, table.capacity // _FEWEST_ITEMS, fitting)
+        if self.shares_rows or table.sampler.has_priorities or most < 2:
+            return 1
+        # A number that divides the capacity is best, if there is one near the most.
+        return next((n for n in range(most, most // 2, -1) if table.capacity % n == 0), most)
 
     def pack(self, rows: np.ndarray, heads: np.ndarray) -> np.ndarray:
         """[W, length] rows and [W] heads as [W, window_bytes]."""
         return np.concatenate([as_bytes(rows).reshape(len(rows), self._row_bytes), as_bytes(heads)], axis=1)
 
     def unpack(self, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `pack`."""
         rows = data[:, : self._row_bytes].reshape(len(data), self._schema.length, -1)
         return from_bytes(rows, self._schema.row), from_bytes(data[:, self._row_bytes :], self._schema.head)
 
@@ -109,4 +116,5 @@ class Layout:
         return np.concatenate([as_bytes(heads), as_bytes(padding.astype(np.int32))], axis=1)
 
     def read_labels(self, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The inverse of `labels`."""
         return from_bytes(labels[:, :-4], self._schema.head), from_bytes(labels[:, -4:], np.dtype(np.int32))

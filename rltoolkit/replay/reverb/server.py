@@ -26,7 +26,7 @@ from rltoolkit.system import grpc
 
 
 class ReverbServer:
-    """Serves one table. It limits no rates: pacing is the coordinator's, for both back ends.
+    """Serves one table. It uses none of Reverb's rate limits, since the coordinator paces both back ends.
 
     Args:
         scratch: Where its private folder goes.
@@ -61,7 +61,7 @@ class ReverbServer:
                 raise RunError(f"Reverb reported a checkpoint in {saved}, but did not complete it.")
             item_bytes = self._layout.window_bytes * self._layout.per_item
             with open(self._folder / "chunks", "w+b") as file:
-                chunks, items = _Spool(file, saved / "chunks.tfrecord"), _read(saved / "items.tfrecord", "Item")
+                chunks, items = _ChunkFile(file, saved / "chunks.tfrecord"), _read(saved / "items.tfrecord", "Item")
                 while part := list(itertools.islice(items, max(1, EXPORT_BYTES // item_bytes))):
                     yield self._to_chunk(part, chunks)
         except OSError as error:
@@ -115,7 +115,7 @@ class ReverbServer:
             signature=None,
         )
 
-    def _to_chunk(self, items: list[Any], chunks: "_Spool") -> Chunk:
+    def _to_chunk(self, items: list[Any], chunks: "_ChunkFile") -> Chunk:
         def decode(keys: Any, width: int) -> np.ndarray:
             data = b"".join(chunks.read(key) for key in keys)
             return np.frombuffer(data, np.uint8).reshape(-1, width)
@@ -134,7 +134,7 @@ class ReverbServer:
         return Chunk(from_bytes(decode(places, schema.row.itemsize), schema.row), windows, heads, priorities)
 
 
-class _Spool:
+class _ChunkFile:
     """Reverb's chunks by key. They are kept in a file: in memory they would be a second copy of the table."""
 
     def __init__(self, file: BinaryIO, source: pathlib.Path) -> None:
@@ -160,6 +160,8 @@ def _read(path: pathlib.Path, name: str) -> Iterator[Any]:
 
 
 class _Inflated(io.RawIOBase):
+    """A zlib file, decompressed as it is read."""
+
     def __init__(self, file: io.BufferedReader) -> None:
         self._file, self._zlib = file, zlib.decompressobj()
 
