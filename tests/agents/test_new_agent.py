@@ -13,7 +13,7 @@ CODE = "\n".join(re.findall(r"```python\n(.*?)```", PAGE.read_text("utf-8"), re.
 
 def test_the_page_takes_under_100_lines_and_only_public_names():
     assert len(CODE.splitlines()) < 100
-    assert not re.search(r"(?<!self)\._|import .*\b_", CODE)
+    assert not re.search(r"(?<!self)\._(?!replace\()|import .*\b_", CODE)
 
 
 @pytest.mark.parametrize("run", ["run_experiment", pytest.param("run_distributed", marks=pytest.mark.launchpad)])

@@ -2,6 +2,7 @@ import pytest
 
 from rltoolkit import InputError
 from rltoolkit.replay import Prioritized, Queue, Sequences, Table, Transitions
+from rltoolkit.replay.table import named_tables
 
 
 @pytest.mark.parametrize(
@@ -21,3 +22,22 @@ from rltoolkit.replay import Prioritized, Queue, Sequences, Table, Transitions
 def test_a_table_that_cannot_work_is_refused(declare, message):
     with pytest.raises(InputError, match=message):
         declare()
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({}, "must return a Table, or a dict of names to Tables"),
+        ([Table()], "must return a Table"),
+        ({"a": Table(), "b": Transitions()}, "must return a Table"),
+        ({"My table": Table()}, "named 'My table'.*lower-case letters"),
+        ({"a": Table(sampler=Queue()), "b": Table(batch_size=1)}, "'a' is a Queue, which must be an agent's only"),
+        ({"a": Table(), "b": Table(sampler=Queue())}, "'b' is a Queue"),
+        ({"a": Table(), "b": Table(sampler=Prioritized(), batch_size=1)}, "'b' is Prioritized.*Put it first"),
+        ({"a": Table(), "b": Table(samples_per_insert=2, batch_size=1)}, "first table, 'a', sets the pace"),
+        ({"a": Table(), "b": Table()}, "'b' needs a batch_size"),
+    ],
+)
+def test_tables_that_cannot_work_together_are_refused(declared, message):
+    with pytest.raises(InputError, match=message):
+        named_tables(declared)
