@@ -4,7 +4,6 @@ The samples of the released manual, which `released_manual/` holds, still run to
 """
 
 import ast
-import dataclasses
 import importlib
 import inspect
 import pathlib
@@ -36,8 +35,7 @@ def declared_flags():
     found = {}
     for command in dispatch._COMMANDS:
         module = importlib.import_module(f"rltoolkit.cli.commands.{command.replace('-', '_')}")
-        own = [c for c in vars(module).values() if dataclasses.is_dataclass(c) and c.__module__ == module.__name__]
-        found[command] = {flag: field for cls in own for flag, field in fields.flags_of(cls).items()}
+        found[command] = fields.flags_of(module.Options) if hasattr(module, "Options") else {}
     for agent in registry.AGENTS:
         for flag, field in training_flags(agent).items():
             found.setdefault(f"train {agent}" if flag.startswith("agent.") else "train", {})[flag] = field
