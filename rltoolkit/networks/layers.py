@@ -1,8 +1,8 @@
-"""Haiku's convolution and dense layer, with their gradients written in the forms that a CPU computes fastest.
+"""Haiku's convolution and dense layer, with their gradients in the forms that a CPU computes fastest.
 
-Parameters, their names and the results are those of `hk.Conv2D` and `hk.Linear`. They have no forward-mode rule,
-so `jax.jvp` needs Haiku's own layers. Only a gradient asks which back end JAX has: asking starts it, and the launcher
-traces the forward pass.
+Parameters, their names and the results are those of `hk.Conv2D` and `hk.Linear`. JAX gets a gradient by transposing
+the forward-mode rule, so each rule here is written as the transpose of the fast gradient, and `jax.jvp` works too.
+Only a derivative asks which back end JAX has: asking starts it, and the launcher traces the forward pass.
 """
 
 import functools
@@ -10,14 +10,16 @@ import functools
 import haiku as hk
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from rltoolkit.specs import Array
 
 _CACHED_FLOATS = 2**18  # about what a core's own cache holds
-_channels_last = functools.partial(jax.lax.conv_general_dilated, dimension_numbers=("NHWC", "HWIO", "NHWC"))
+_keep_layout = jax.lax.optimization_barrier  # or XLA would fold a transposition back into the slow form
 
 
 def linear(features: Array, size: int) -> Array:
+    """`hk.Linear(size)(features)`, for features [B, F]."""
     with hk.name_scope("linear"):
         inputs = features.shape[-1]
         w = hk.get_parameter("w", (inputs, size), init=hk.initializers.TruncatedNormal(max(1, inputs) ** -0.5))
@@ -25,6 +27,7 @@ def linear(features: Array, size: int) -> Array:
 
 
 def conv2d(image: Array, channels: int, kernel: int, stride: int = 1, padding: int = 0) -> Array:
+    """`hk.Conv2D` with a square kernel, for images [B, H, W, C] and `padding` zeros on every side."""
     with hk.name_scope("conv2_d"):
         shape = (kernel, kernel, image.shape[-1], channels)
         w = hk.get_parameter("w", shape, init=hk.initializers.TruncatedNormal((kernel**2 * shape[2]) ** -0.5))
@@ -37,47 +40,69 @@ def matmul(features: Array, w: Array) -> Array:
     return _few_by_large(features, w) if few_by_large else features @ w
 
 
-def _matmul_backward(inputs: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
-    """Transposes the few rows and not the large matrix, which is five times as fast."""
-    (features, w), keep = inputs, jax.lax.optimization_barrier
+@jax.custom_jvp
+def _few_by_large(features: Array, w: Array) -> Array:
+    return features @ w
+
+
+@_few_by_large.defjvp
+def _few_by_large_jvp(inputs: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Array, Array]:
+    """The gradient transposes the few rows and not the large matrix, which is five times as fast."""
     if jax.default_backend() != "cpu":
-        return gradient @ w.T, features.T @ gradient
-    return keep(w @ keep(gradient.T)).T, features.T @ gradient
+        return jax.jvp(jnp.matmul, inputs, tangents)
+    (features, w), (d_features, d_w) = inputs, tangents
+    from_features = _keep_layout(jnp.tensordot(w, _keep_layout(d_features.T), (0, 0))).T
+    from_w = features @ d_w
+    return _few_by_large(features, w), from_features + from_w
 
 
-_few_by_large = jax.custom_vjp(lambda features, w: features @ w)
-_few_by_large.defvjp(lambda features, w: (features @ w, (features, w)), _matmul_backward)
+def _convolution(image: Array, w: Array, stride: int, padding: int, layouts: tuple[str, str, str]) -> Array:
+    return jax.lax.conv_general_dilated(image, w, (stride, stride), [(padding, padding)] * 2, None, None, layouts)
 
 
 def _plain(image: Array, w: Array, b: Array, stride: int, padding: int) -> Array:
-    return _channels_last(image, w, (stride, stride), [(padding, padding)] * 2) + b
+    return _convolution(image, w, stride, padding, ("NHWC", "HWIO", "NHWC")) + b
 
 
-def _convolve_backward(stride: int, padding: int, inputs: tuple[Array, ...], gradient: Array) -> tuple[Array, ...]:
-    """JAX's own rule uses other layouts, which XLA converts to its fast one only outside loops."""
+def _convolve_jvp(
+    stride: int, padding: int, inputs: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    """The transposes of these layouts have their channels last. XLA converts other layouts only outside loops."""
     if jax.default_backend() != "cpu":
-        return jax.vjp(functools.partial(_plain, stride=stride, padding=padding), *inputs)[1](gradient)
-    image, w, b = inputs
-    margin, strides = len(w) - 1 - padding, (stride, stride)
-    unseen = [(side + 2 * padding - len(w)) % stride for side in image.shape[1:3]]  # pixels past the last stride
-    of_image = _channels_last(
-        gradient, w[::-1, ::-1].swapaxes(2, 3), (1, 1), [(margin, margin + n) for n in unseen], lhs_dilation=strides
-    )
-    of_b = jax.lax.optimization_barrier(gradient.reshape(-1, len(b))).sum(axis=0)  # read in order
+        tangents = tuple(jnp.zeros(d.shape, d.dtype) if isinstance(d, SymbolicZero) else d for d in tangents)
+        return jax.jvp(functools.partial(_plain, stride=stride, padding=padding), inputs, tangents)
+    (image, w, b), (d_image, d_w, d_b) = inputs, tangents
+    result, changes = _convolve(image, w, b, stride, padding), []
+    if not isinstance(d_image, SymbolicZero):
+        changes.append(_convolution(d_image, w.swapaxes(2, 3), stride, padding, ("NHWC", "HWOI", "NHWC")))
+    if not isinstance(d_w, SymbolicZero):
+        changes.append(_change_from_kernel(image, d_w, stride, padding, result.shape))
+    if not isinstance(d_b, SymbolicZero):  # as rows, so that the gradient's sum reads them in order
+        changes.append(_keep_layout(jnp.broadcast_to(d_b, (result.size // len(b), len(b)))).reshape(result.shape))
+    return result, functools.reduce(jnp.add, changes) if changes else jnp.zeros_like(result)
 
-    def of_w(pair: tuple[Array, Array]) -> Array:
-        """The batch takes the place of the channels, so that the convolution sums over it."""
-        by_channel, kernel = pair[0].transpose(3, 1, 2, 0), pair[1].transpose(1, 2, 0, 3)
-        margins = [(padding, padding - n) for n in unseen]
-        return _channels_last(by_channel, kernel, (1, 1), margins, rhs_dilation=strides).transpose(1, 2, 0, 3)
 
-    # That transposition is several times faster on a few images at a time.
-    few = next((n for n in range(16, 7, -1) if len(image) % n == 0), None)
+_convolve = jax.custom_jvp(_plain, nondiff_argnums=(3, 4))
+_convolve.defjvp(_convolve_jvp, symbolic_zeros=True)
+
+
+def _change_from_kernel(image: Array, d_w: Array, stride: int, padding: int, shape: tuple[int, ...]) -> Array:
+    """The batch takes the place of the channels, so that the kernel's gradient is a convolution that sums over it."""
+
+    def convolve(images: Array, kernel: Array) -> Array:
+        by_channel, kernel = images.transpose(3, 1, 2, 0), kernel.transpose(2, 0, 1, 3)
+        return _convolution(by_channel, kernel, stride, padding, ("CHWN", "IHWO", "HWNC")).transpose(2, 0, 1, 3)
+
+    # Those transpositions are several times faster on a few images at a time.
+    few = next((count for count in range(16, 7, -1) if len(image) % count == 0), None)
     if few is None or image.size <= _CACHED_FLOATS or jax.device_count() > 1:
-        return of_image, of_w((image, gradient)), of_b
-    groups = tuple(each.reshape(-1, few, *each.shape[1:]) for each in (image, gradient))
-    return of_image, jax.lax.map(of_w, groups).sum(axis=0), of_b
+        return convolve(image, d_w)
 
-
-_convolve = jax.custom_vjp(_plain, nondiff_argnums=(3, 4))
-_convolve.defvjp(lambda *arguments: (_plain(*arguments), arguments[:3]), _convolve_backward)
+    # JAX 0.6 transposes only a loop that it has differentiated itself, so it gets one whose derivative is ours.
+    zero = jax.custom_jvp(lambda images, kernel: jnp.zeros((few, *shape[1:]), d_w.dtype))
+    zero.defjvp(lambda inputs, tangents: (zero(*inputs), convolve(inputs[0], tangents[1])))
+    in_loop = jax.checkpoint(lambda pair: zero(*pair), prevent_cse=False)  # keeps the transpositions in the loop
+    groups = image.reshape(-1, few, *image.shape[1:])
+    d_kernels = jnp.broadcast_to(d_w, (len(groups), *d_w.shape))
+    kernels = jnp.zeros(d_kernels.shape, d_w.dtype)
+    return jax.jvp(lambda kernels: jax.lax.map(in_loop, (groups, kernels)), (kernels,), (d_kernels,))[1].reshape(shape)

@@ -43,13 +43,21 @@ def test_each_part_of_a_nested_observation_is_encoded_by_its_spec():
 
 
 def assert_same_values_and_gradients(ours, theirs, inputs):
-    """Returns whether each gradient would be slow in a loop."""
+    """In forward mode too. Returns whether each gradient would be slow in a loop."""
     ours, theirs = (hk.transform(lambda x, layer=layer: (layer(x) ** 2).mean()) for layer in (ours, theirs))
     rng, shapes = np.random.default_rng(0), jax.eval_shape(theirs.init, jax.random.key(0), inputs)
     params = jax.tree.map(lambda leaf: rng.standard_normal(leaf.shape, np.float32), shapes)
     gradients = [jax.value_and_grad(each.apply, (0, 2)) for each in (ours, theirs)]
     found, expected = (jax.jit(gradient)(params, None, inputs) for gradient in gradients)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4 * np.abs(b).max()), found, expected)
+    # Along the gradient, the slope is the gradient's squared length.
+    direction = expected[1]
+    _, slope = jax.jit(lambda: jax.jvp(lambda p, x: ours.apply(p, None, x), (params, inputs), direction))()
+    assert slope == pytest.approx(sum(np.square(leaf).sum() for leaf in jax.tree.leaves(direction)), rel=1e-3)
+    # Second derivatives and batches of gradients can be traced.
+    jax.eval_shape(lambda: jax.jvp(lambda p: gradients[0](p, None, inputs), (params,), (params,)))
+    jax.eval_shape(jax.vmap(gradients[0], (None, None, 0)), params, None, inputs[None])
+    gradients.insert(0, jax.grad(ours.apply))  # of the weights alone, as in a first layer
     return [slow_in_loops(gradient, params, None, inputs) for gradient in gradients]
 
 
@@ -60,7 +68,7 @@ def test_the_convolution_is_haikus_but_its_gradient_may_go_in_a_loop(size, kerne
         lambda x: conv2d(x, 5, kernel, stride, padding),
         lambda x: hk.Conv2D(5, kernel, stride, padding=[(padding, padding)] * 2)(x),
         image,
-    ) == [False, True]
+    ) == [False, False, True]
 
 
 def test_a_large_dense_layer_is_haikus():
