@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tree
 
-__all__ = ["FIRST", "IDLE", "LAST", "MID", "ArraySpec", "EnvironmentSpec", "Step", "zeros"]
+__all__ = ["FIRST", "IDLE", "LAST", "MID", "Array", "ArraySpec", "EnvironmentSpec", "Step", "Tree", "zeros"]
 
 # `xp`, as the name of an argument, is the module that makes such arrays: `numpy` or `jax.numpy`.
 Array = Any  # a NumPy or JAX array

@@ -1,6 +1,7 @@
-"""Agents, one module each, and what it takes to write another."""
+"""Agents, one module each, and the building blocks from which to write another."""
+# ruff: noqa: F403, F405
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rltoolkit.core.actions import action_mask, require_bounded_box, require_one_choice
 from rltoolkit.core.addon import AddOn
@@ -9,42 +10,82 @@ from rltoolkit.fields import Checked, param
 from rltoolkit.lazy import export
 
 if TYPE_CHECKING:
-    from rltoolkit.agents.blocks.optimizers import Adam
-    from rltoolkit.agents.blocks.returns import (
-        Rewards,
-        Transition,
-        gae,
-        lambda_returns,
-        n_step_returns,
-        n_step_transition,
-        retrace,
-        rewards_of,
-        vtrace,
-    )
+    from rltoolkit.agents.blocks import *
+else:
+
+    def __getattr__(name: str) -> object:
+        """The blocks import JAX, which the replay and coordinator processes do without."""
+        return export(__name__, name, dict.fromkeys(__all__, "blocks"))
+
 
 __all__ = [
+    "ActorCriticOutputs",
+    "ActorCriticPolicy",
     "Adam",
     "AddOn",
     "Agent",
     "Checked",
     "Context",
+    "Loss",
+    "Moments",
+    "Optimizer",
+    "RepeatedAction",
     "Rewards",
     "Transition",
     "Update",
     "action_mask",
+    "add_action_noise",
+    "apex_epsilon",
+    "categorical_kl",
+    "categorical_projection",
+    "clipped_surrogate_loss",
+    "critics_loss",
+    "decayed_epsilon",
+    "epsilon_greedy",
+    "epsilon_z_greedy",
+    "fit_unroll_length",
     "gae",
+    "gradient_step",
+    "greedy",
+    "importance_weights",
+    "init_actor_critic",
+    "initial_moments",
+    "kl_estimate",
     "lambda_returns",
+    "linear_schedule",
+    "log_probability_ratio",
+    "log_softmax_policy",
+    "masked_mean",
+    "munchausen_reward",
     "n_step_returns",
     "n_step_transition",
+    "normalize_observations",
+    "normalized_specs",
+    "observation_moments",
     "param",
+    "quantile_loss",
     "require_bounded_box",
     "require_one_choice",
+    "rescale",
     "retrace",
+    "return_bound",
     "rewards_of",
+    "sample_squashed_gaussian",
+    "scale_to_bounds",
+    "shuffled_minibatches",
+    "single_steps",
+    "soft_update",
+    "step_actor_critic",
+    "support_ends",
+    "take_minibatch",
+    "td_loss",
+    "uniform_at_first",
+    "unroll_actor_critic",
+    "unscale",
+    "update_if",
+    "update_observation_moments",
+    "value_of",
     "vtrace",
+    "widen_return_bound",
+    "with_return_bound",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    """These import JAX, which the replay and coordinator processes do without."""
-    return export(__name__, name, dict.fromkeys(__all__, "blocks.returns") | {"Adam": "blocks.optimizers"})

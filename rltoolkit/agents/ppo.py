@@ -5,8 +5,6 @@ updates behind it, which is Sample Factory's asynchronous PPO (Petrenko et al., 
 """
 
 import dataclasses
-import math
-from collections.abc import Callable
 from typing import Literal, NamedTuple
 
 import haiku as hk
@@ -14,53 +12,61 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rltoolkit import core
+from rltoolkit import agents, core
 from rltoolkit import networks as nets
-from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents.blocks import actor_critic
-from rltoolkit.agents.blocks.actor_critic import Networks, Outputs, Policy
-from rltoolkit.agents.blocks.normalizers import Moments, including_unrolls, masked_mean, no_moments
-from rltoolkit.agents.blocks.optimizers import Adam
-from rltoolkit.agents.blocks.returns import gae, rewards_of, vtrace
-from rltoolkit.networks.torsos import ImageNetwork
+from rltoolkit.agents import ActorCriticPolicy, Checked, Context, Loss, Moments, Update, param
 from rltoolkit.replay import Batch, Queue, Table, Unrolls
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
-__all__ = ["PPO", "Networks"]
+__all__ = ["PPO", "Networks", "State", "Targets"]
+
+Networks = nets.ActorCritic
 
 
 class State(NamedTuple):
-    policy: Policy
+    """All that learning changes."""
+
+    policy: ActorCriticPolicy  # the weights of the actor and the critic, and the moments of the observations
     optimizer: optax.OptState
-    returns: Moments  # the critic predicts returns normalised by these
-    learning_rate_scale: Array  # what `target_kl` adapts
+    returns: Moments  # the critic predicts returns standardised by these
+    learning_rate_scale: Array  # [] the factor on each step that `target_kl` adapts
 
 
 class Targets(NamedTuple):
+    """What stays fixed over the epochs of one batch. It reaches `loss` as the minibatch's `extras`."""
+
+    actor_log_prob: Array  # [T, N] of each action, under the policy that chose it
     advantage: Array  # [T, N]
-    value: Array  # [T, N], normalised
+    value: Array  # [T, N] the return for the critic to predict, standardised
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class PPO(Checked):
-    """The defaults suit small tasks. Presets hold the settings for Atari, MuJoCo and VizDoom."""
+    """Several gradient steps on each batch, which may move the policy only a little.
 
-    learning_rate: float = param(1e-3, "Adam's step size.", low=0, tune=(1e-5, 1e-2))
+    The defaults suit small tasks. Presets hold the settings for Atari, MuJoCo and VizDoom.
+    """
+
+    learning_rate: float = param(1e-3, "How far a gradient step moves the weights.", low=0, tune=(1e-5, 1e-2))
     final_learning_rate_scale: float = param(
         0.0, "The learning rate falls linearly over the run to this multiple of itself.", low=0
     )
     target_kl: float | None = param(
         None, "The learning rate is also scaled, by 0.01 to 10, to keep an update's KL divergence near this.", above=0
     )
-    adam_epsilon: float = param(1e-5, "Added to Adam's denominator.", above=0)
-    max_gradient_norm: float | None = param(0.5, "Gradients are clipped to this norm.", above=0)
-    discount: float = param(0.99, "γ.", low=0, high=1, tune=(0.9, 0.999))
-    gae_lambda: float = param(0.95, "λ: 0 trusts the critic, 1 the rewards.", low=0, high=1, tune=(0.8, 1.0))
-    vtrace: bool = param(False, "Correct returns for the policy's lag with V-trace.")
-    ppo_clipping_epsilon: float = param(0.2, "ε: how far the probability ratio may leave 1.", above=0, tune=(0.05, 0.4))
-    value_cost: float = param(0.5, "The weight of the critic's squared error.", low=0, tune=(0.1, 2.0))
-    entropy_cost: float = param(0.003, "The weight of the entropy bonus.", low=0, tune=(1e-5, 0.05))
-    max_abs_reward: float | None = param(None, "Rewards are clipped to this for learning.", above=0)
+    adam_epsilon: float = param(1e-5, "Added to Adam's denominator, so that tiny gradients take small steps.", above=0)
+    max_gradient_norm: float | None = param(0.5, "Larger gradients are scaled down to this norm.", above=0)
+    discount: float = param(0.99, "How much a reward one step later counts (γ).", low=0, high=1, tune=(0.9, 0.999))
+    gae_lambda: float = param(
+        0.95, "What advantages trust (λ): 0 the critic alone, 1 the rewards alone.", low=0, high=1, tune=(0.8, 1.0)
+    )
+    vtrace: bool = param(False, "Correct returns with V-trace for steps that an older policy chose.")
+    ppo_clipping_epsilon: float = param(
+        0.2, "The share by which an update is paid to change an action's probability (ε).", above=0, tune=(0.05, 0.4)
+    )
+    value_cost: float = param(0.5, "The weight of the critic's squared error in the loss.", low=0, tune=(0.1, 2.0))
+    entropy_cost: float = param(0.003, "How much the policy is paid for staying random.", low=0, tune=(1e-5, 0.05))
+    max_abs_reward: float | None = param(None, "Rewards are clipped to ± this for learning.", above=0)
 
     normalize_observations: bool = param(True, "Standardise observations, except bytes and categories.", fixed=True)
     normalize_pixels: bool = param(False, "Standardise bytes too, each pixel by itself.", fixed=True)
@@ -68,51 +74,37 @@ class PPO(Checked):
     normalize_advantage: bool = param(True, "Standardise the advantages of each batch.")
 
     hidden_sizes: tuple[int, ...] = param((64, 64), "Widths of the torso's dense layers.", low=1)
-    activation: Literal["tanh", "relu", "elu"] | None = param(None, "None: relu with images, else tanh.", fixed=True)
-    image_network: ImageNetwork = param("nature", "The convolutions for images.", fixed=True)
+    activation: Literal["tanh", "relu", "elu"] | None = param(
+        None, "The function after each layer of the torso. None: relu with images, else tanh.", fixed=True
+    )
+    image_network: nets.ImageNetwork = param("nature", "Which convolutions encode an image.", fixed=True)
     shared_torso: bool | None = param(None, "The actor and the critic share a torso. None: only with images.")
-    recurrent: bool = param(False, "Put a GRU after the torso.")
-    recurrent_size: int = param(64, "The GRU's width.", low=1)
-    initial_std: float = param(0.6, "Of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7)
+    recurrent: bool = param(False, "Give the agent a memory: a GRU after the torso.")
+    recurrent_size: int = param(64, "The width of that GRU.", low=1)
+    initial_std: float = param(
+        0.6, "The first standard deviation of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7
+    )
     greedy_evaluation: bool | None = param(
         None, "Evaluate the likeliest action, or else a sample. None: both, and the sample if it is clearly better."
     )
 
-    unroll_length: int | None = param(None, "Steps in an unroll. None: the most within the next two limits.", low=1)
+    unroll_length: int | None = param(
+        None, "Steps from one env in a batch. None: as many as max_unroll_length and max_batch_steps allow.", low=1
+    )
     max_unroll_length: int = param(64, "The length of an unroll while there are few envs.", low=1)
     max_batch_steps: int = param(1_024, "With more envs, unrolls shrink to keep this many steps in a batch.", low=1)
     batch_size: int | None = param(None, "Unrolls in an update. None: one from each env of the run.", low=1)
     num_minibatches: int = param(4, "Gradient steps in an epoch. If recurrent, at most one for each unroll.", low=1)
     num_epochs: int = param(4, "Passes over each batch.", low=1)
-    max_lag: int = param(2, "Steps made more than this many updates ago are masked. 0 is synchronous.", low=0)
+    max_lag: int = param(2, "Steps from a policy more than this many updates old are ignored. 0: actors wait.", low=0)
 
     default_num_envs = 16  # unless the run chooses `num_envs`
     exploration_settings = ("entropy_cost",)  # which a population tunes only when asked to
 
-    def sized_for(self, num_slots: int) -> "PPO":
-        return dataclasses.replace(self, unroll_length=actor_critic.unroll_length(self, num_slots))
-
-    def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
-        return actor_critic.default_networks(self, spec, torso)
-
-    def replay(self, spec: EnvironmentSpec) -> Table:
-        windows = Unrolls(self.unroll_length or self.max_unroll_length)
-        return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
-
-    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy = actor_critic.initial_policy(self, networks, spec, key)
-        return State(policy, Adam(self.learning_rate).init(policy.params), no_moments(), jnp.ones(()))
-
-    def policy(self, state: State) -> Policy:
-        return state.policy
-
-    def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
-        return actor_critic.initial_carry(networks, batch_size)
-
     def act(
         self,
         networks: Networks,
-        policy: Policy,
+        policy: ActorCriticPolicy,
         carry: Tree,
         step: Step,
         key: Array,
@@ -121,99 +113,135 @@ class PPO(Checked):
         evaluation: bool,
     ) -> tuple[Tree, Tree, Tree]:
         greedy = evaluation and self.greedy_evaluation is not False
-        return actor_critic.act(networks, policy, carry, step, key, greedy)
+        return agents.step_actor_critic(networks, policy, carry, step, key, greedy=greedy)
 
-    def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
-        learning_rate = self.learning_rate * (1 + context.progress * (self.final_learning_rate_scale - 1))
-        adam = Adam(learning_rate * state.learning_rate_scale, self.max_gradient_norm, self.adam_epsilon)
-        # These apply from the next batch on, so that the learner sees this one as the actors did.
-        observations = including_unrolls(state.policy.observations, batch)
-
-        # A single pass over whole unrolls gets its targets from the forward passes that it makes anyway.
-        targets = None
-        if self.num_epochs > 1 or batch.mask.shape[1] % self.num_minibatches:
-            targets, returns = self._targets(actor_critic.evaluate(networks, state.policy, batch), batch, state)
-            state = state._replace(returns=returns)
-            batch = batch._replace(step=jax.tree.map(lambda leaf: leaf[:-1], batch.step))
-            if not networks.carry_sizes:  # without memory, steps can be shuffled one by one
-                batch, targets = _over_steps(lambda leaf: leaf.reshape(1, -1, *leaf.shape[2:]), batch, targets)
-
-        def gradient_step(state: State, columns: Array) -> tuple[State, dict[str, Array]]:
-            gradients, (returns, metrics) = jax.grad(self._loss, has_aux=True)(
-                state.policy.params, networks, state, *_select(batch, targets, columns)
-            )
-            params, optimizer = adam.step(state.policy.params, gradients, state.optimizer)
-            policy = state.policy._replace(params=params)
-            return state._replace(policy=policy, optimizer=optimizer, returns=returns), metrics
-
-        minibatches = _shuffle(key, batch.mask.shape[1], self.num_minibatches, self.num_epochs)
-        state, metrics = core.scan(gradient_step, state, minibatches)
-        scale = state.learning_rate_scale
-        if self.target_kl is not None:
-            moved = actor_critic.evaluate(networks, state.policy, batch)
-            kl = masked_mean(actor_critic.kl_estimate(moved.log_ratio), batch.mask)
-            factor = jnp.where(kl > 2 * self.target_kl, 1 / 1.5, jnp.where(kl < self.target_kl / 2, 1.5, 1))
-            scale = jnp.clip(scale * jnp.where(batch.mask.any(), factor, 1), 0.01, 10)
-        return Update(
-            state._replace(policy=Policy(state.policy.params, observations), learning_rate_scale=scale),
-            metrics={**jax.tree.map(jnp.mean, metrics), "learning_rate": adam.learning_rate},
-            gradient_steps=len(minibatches),
-        )
-
-    def _targets(self, outputs: Outputs, batch: Batch, state: State) -> tuple[Targets, Moments]:
-        """What the loss aims at, and the moments of the returns with this batch's included."""
-        rewards = rewards_of(batch, self.discount, self.max_abs_reward)
-        v = state.returns.denormalize(outputs.value)
-        if self.vtrace:
-            target, advantage = vtrace(rewards, v, jnp.exp(outputs.log_ratio), self.gae_lambda)
-        else:
-            advantage = gae(rewards, v, self.gae_lambda)
-            target = v[:-1] + advantage
-        returns = state.returns.including(target, batch.mask) if self.normalize_value else state.returns
-        advantage /= returns.std
-        if self.normalize_advantage:
-            advantage = no_moments().including(advantage, batch.mask).normalize(advantage)
-        return Targets(advantage, returns.normalize(target)), returns
-
-    def _loss(
-        self, params: hk.Params, networks: Networks, state: State, batch: Batch, targets: Targets | None
-    ) -> tuple[Array, tuple[Moments, dict[str, Array]]]:
-        """The negative of the paper's eq. 9."""
-        outputs, returns = actor_critic.evaluate(networks, state.policy._replace(params=params), batch), state.returns
-        if targets is None:
-            targets, returns = self._targets(jax.lax.stop_gradient(outputs), batch, state)
-        ratio = jnp.exp(outputs.log_ratio)
-        clipped = jnp.clip(ratio, 1 - self.ppo_clipping_epsilon, 1 + self.ppo_clipping_epsilon)
+    def loss(
+        self, params: hk.Params, networks: Networks, state: State, batch: Batch, key: Array, context: Context
+    ) -> Loss:
+        """The negative of the paper's eq. 9, on one minibatch."""
+        outputs = agents.unroll_actor_critic(networks, state.policy._replace(params=params), batch, key)
+        targets, returns = batch.extras, state.returns
+        if not isinstance(targets, Targets):  # see `update`
+            targets, returns = self.targets(jax.lax.stop_gradient(outputs), state.returns, batch)
+        log_ratio = agents.log_probability_ratio(outputs.log_prob, targets.actor_log_prob, batch.mask)
+        ratio, epsilon = jnp.exp(log_ratio), self.ppo_clipping_epsilon
         terms = {
-            "policy_loss": -jnp.minimum(ratio * targets.advantage, clipped * targets.advantage),
+            "policy_loss": agents.clipped_surrogate_loss(ratio, targets.advantage, epsilon),
             "value_loss": (outputs.value[: len(ratio)] - targets.value) ** 2,
             "entropy": outputs.entropy,
-            "kl": actor_critic.kl_estimate(outputs.log_ratio),
-            "clip_fraction": ratio != clipped,
+            "kl": agents.kl_estimate(log_ratio),
+            "clip_fraction": (ratio < 1 - epsilon) | (ratio > 1 + epsilon),
         }
-        means = {name: masked_mean(term, batch.mask) for name, term in terms.items()}
-        loss = means["policy_loss"] + self.value_cost * means["value_loss"] - self.entropy_cost * means["entropy"]
-        return loss, (returns, {**means, "loss": loss})
+        means = {name: agents.masked_mean(term, batch.mask) for name, term in terms.items()}
+        value = means["policy_loss"] + self.value_cost * means["value_loss"] - self.entropy_cost * means["entropy"]
+        return Loss(value, means, outputs.params, outputs.auxiliary, return_moments=returns)
+
+    def targets(self, outputs: agents.ActorCriticOutputs, returns: Moments, batch: Batch) -> tuple[Targets, Moments]:
+        """The advantages (eq. 11) and the critic's targets, and the moments of the returns with these included."""
+        rewards = agents.rewards_of(batch, self.discount, self.max_abs_reward)
+        v = returns.denormalize(outputs.value)
+        if self.vtrace:
+            rho = jnp.exp(agents.log_probability_ratio(outputs.log_prob, batch.extras, batch.mask))
+            target, advantage = agents.vtrace(rewards, v, rho, self.gae_lambda)
+        else:
+            advantage = agents.gae(rewards, v, self.gae_lambda)
+            target = v[:-1] + advantage
+        if self.normalize_value:
+            returns = returns.including(target, batch.mask)
+        advantage /= returns.std
+        if self.normalize_advantage:
+            advantage = agents.initial_moments().including(advantage, batch.mask).normalize(advantage)
+        return Targets(batch.extras, advantage, returns.normalize(target)), returns
+
+    def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
+        """The paper's algorithm 1: compute the targets, and then take a gradient step on each minibatch."""
+        optimizer, steps = self.optimizer(context), batch
+        scale = None if self.target_kl is None else state.learning_rate_scale
+
+        # One epoch over whole unrolls skips this: `loss` gets the targets from the pass that it makes anyway.
+        if self.num_epochs > 1 or batch.mask.shape[1] % self.num_minibatches:
+            outputs = agents.unroll_actor_critic(networks, state.policy, batch)
+            targets, returns = self.targets(outputs, state.returns, batch)
+            state = state._replace(returns=returns)
+            steps = batch._replace(step=jax.tree.map(lambda leaf: leaf[:-1], batch.step), extras=targets)
+            if not networks.carry_sizes:  # without memory, steps can be shuffled one by one
+                steps = agents.single_steps(steps)
+
+        def learn(state: State, minibatch: tuple[Array, Array]) -> tuple[State, dict[str, Array]]:
+            indices, key = minibatch
+            arguments = networks, state, agents.take_minibatch(steps, indices), key, context
+            params, optimizer_state, loss = agents.gradient_step(
+                self.loss, state.policy.params, arguments, optimizer, state.optimizer, scale
+            )
+            policy = state.policy._replace(params=params)
+            state = state._replace(policy=policy, optimizer=optimizer_state, returns=loss.return_moments)
+            return state, {"loss": loss.value, **loss.metrics}
+
+        indices = agents.shuffled_minibatches(key, steps.mask.shape[1], self.num_minibatches, self.num_epochs)
+        keys = jax.random.split(jax.random.fold_in(key, 2), len(indices))
+        state, metrics = core.scan(learn, state, (indices, keys))
+        metrics = jax.tree.map(jnp.mean, metrics)
+        if isinstance(optimizer, agents.Adam):  # an optax optimiser does not tell its rate
+            metrics["learning_rate"] = optimizer.learning_rate if scale is None else optimizer.learning_rate * scale
+        if self.target_kl is not None:
+            state = state._replace(learning_rate_scale=_adapted_scale(networks, state, batch, self.target_kl))
+
+        # The new moments apply from the next batch on, so that the learner has seen this one as the actors did.
+        observations = agents.update_observation_moments(state.policy.observations, batch)
+        state = state._replace(policy=state.policy._replace(observations=observations))
+        return Update(state, metrics, gradient_steps=len(indices))
+
+    def optimizer(self, context: Context) -> agents.Optimizer:
+        """Adam, with a learning rate that falls over the run. A subclass may return any optax optimiser."""
+        scale = agents.linear_schedule(1, self.final_learning_rate_scale, context.progress)
+        return agents.Adam(self.learning_rate * scale, self.max_gradient_norm, self.adam_epsilon)
+
+    def auxiliary_head(self, features: Array) -> Tree:
+        """A subclass may predict more from the actor's features [T, N, F]. `loss` returns that as `auxiliary`."""
+
+    def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
+        return nets.default_actor_critic(
+            agents.normalized_specs(spec.observations, self.normalize_observations, self.normalize_pixels),
+            spec.actions,
+            torso,
+            hidden_sizes=self.hidden_sizes,
+            activation=self.activation,
+            image_network=self.image_network,
+            shared_torso=self.shared_torso,
+            recurrent_size=self.recurrent_size if self.recurrent else None,
+            initial_std=self.initial_std,
+            auxiliary_head=self.auxiliary_head,
+        )
+
+    def sized_for(self, num_slots: int) -> "PPO":
+        """The agent for a run with this many envs: its unrolls shrink, unless the user has fixed the batch."""
+        if self.unroll_length or self.batch_size:
+            length = self.unroll_length or self.max_unroll_length
+        else:
+            length = agents.fit_unroll_length(num_slots, self.max_unroll_length, self.max_batch_steps, self.recurrent)
+        return dataclasses.replace(self, unroll_length=length)
+
+    def replay(self, spec: EnvironmentSpec) -> Table:
+        windows = Unrolls(self.unroll_length or self.max_unroll_length)
+        return Table(windows=windows, sampler=Queue(self.max_lag), batch_size=self.batch_size)
+
+    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
+        moments = agents.observation_moments(spec.observations, self.normalize_observations, self.normalize_pixels)
+        policy = agents.init_actor_critic(networks, spec.observations, moments, key)
+        optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
+        return State(policy, optimizer.init(nets.weights_of(policy.params)), agents.initial_moments(), jnp.ones(()))
+
+    def policy(self, state: State) -> ActorCriticPolicy:
+        return state.policy
+
+    def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
+        return networks.initial_carry(batch_size)
 
 
-def _shuffle(key: Array, size: int, num_minibatches: int, num_epochs: int) -> Array:
-    """Each minibatch's columns. Those from `size` up fill out a batch that does not divide evenly."""
-    count = min(num_minibatches, size)
-    width = math.ceil(size / count)
-    columns = jnp.tile(jnp.arange(count * width), (num_epochs, 1))
-    if count > 1:
-        columns = columns.at[:, :size].set(jax.random.permutation(key, columns[:, :size], axis=1, independent=True))
-    return columns.reshape(num_epochs, width, count).swapaxes(1, 2).reshape(-1, width)
-
-
-def _select(batch: Batch, targets: Targets | None, columns: Array) -> tuple[Batch, Targets | None]:
-    real = columns < batch.mask.shape[1]
-    batch, targets = _over_steps(lambda leaf: jnp.take(leaf, columns, axis=1, mode="clip"), batch, targets)
-    carry = jax.tree.map(lambda leaf: jnp.take(leaf, columns, axis=0, mode="clip"), batch.carry)
-    return batch._replace(carry=carry, mask=batch.mask & real), targets
-
-
-def _over_steps(function: Callable[[Array], Array], batch: Batch, targets: Tree) -> tuple[Batch, Tree]:
-    """Applies a function to every array whose first axis is time."""
-    mapped, targets = jax.tree.map(function, (batch._replace(carry=(), probability=()), targets))
-    return mapped._replace(carry=batch.carry), targets
+def _adapted_scale(networks: Networks, state: State, batch: Batch, target_kl: float) -> Array:
+    """Smaller steps if the update moved the policy over twice as far as intended, and larger if under half as far."""
+    log_prob = agents.unroll_actor_critic(networks, state.policy, batch).log_prob
+    log_ratio = agents.log_probability_ratio(log_prob, batch.extras, batch.mask)
+    kl = agents.masked_mean(agents.kl_estimate(log_ratio), batch.mask)
+    factor = jnp.where(kl > 2 * target_kl, 1 / 1.5, jnp.where(kl < target_kl / 2, 1.5, 1))
+    return jnp.clip(state.learning_rate_scale * jnp.where(batch.mask.any(), factor, 1), 0.01, 10)

@@ -1,6 +1,7 @@
 """Soft actor-critic, with a learned temperature.
 
-Equation numbers are those of "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018).
+Equation numbers are those of "Soft Actor-Critic Algorithms and Applications" (Haarnoja et al., 2018). As in RLax,
+`tm1` is the time before a step and `t` the time after it.
 """
 
 import dataclasses
@@ -12,39 +13,47 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from rltoolkit import agents
 from rltoolkit import networks as nets
-from rltoolkit.agents import Checked, Context, Update, param
-from rltoolkit.agents.blocks import continuous as continuous
-from rltoolkit.agents.blocks.continuous import Networks
-from rltoolkit.agents.blocks.optimizers import Adam
-from rltoolkit.core.actions import require_bounded_box
-from rltoolkit.replay import Batch, Table
+from rltoolkit.agents import Checked, Context, Loss, Update, param
+from rltoolkit.replay import Batch, Table, Transitions
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
-__all__ = ["SAC", "Networks"]
+__all__ = ["SAC", "Networks", "State"]
+
+Networks = nets.PolicyAndCritic
 
 
 class State(NamedTuple):
+    """All that learning changes."""
+
     policy: hk.Params
-    critics: tuple[hk.Params, ...]
-    target_critics: tuple[hk.Params, ...]
-    log_temperature: Array
+    critics: tuple[hk.Params, ...]  # two
+    target_critics: tuple[hk.Params, ...]  # slow copies of them, which targets come from
+    log_temperature: Array  # [] log α
     policy_optimizer: optax.OptState  # of the policy and the temperature
     critic_optimizer: optax.OptState
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class SAC(Checked):
-    """The defaults suit small tasks. Presets hold the paper's settings, for MuJoCo and dm_control."""
+    """A random policy that is paid for its entropy as well as its rewards.
 
-    learning_rate: float = param(1e-3, "Adam's step size.", low=0, tune=(1e-5, 1e-2))
-    discount: float = param(0.99, "γ.", low=0, high=1, tune=(0.9, 0.999))
-    n_step: int = param(1, "Rewards in a return before it bootstraps. Entropy counts only at that point.", low=1)
-    tau: float = param(0.005, "How far the target critics move in a gradient step.", low=0, high=1, tune=(1e-3, 0.05))
-    entropy_coefficient: float | None = param(None, "A fixed temperature α. None: it is learned.", low=0)
+    The defaults suit small tasks. Presets hold the paper's settings, for MuJoCo and dm_control.
+    """
+
+    learning_rate: float = param(1e-3, "How far a gradient step moves the weights.", low=0, tune=(1e-5, 1e-2))
+    discount: float = param(0.99, "How much a reward one step later counts (γ).", low=0, high=1, tune=(0.9, 0.999))
+    n_step: int = param(1, "How many rewards a target adds up (n). Entropy counts only after the last of them.", low=1)
+    tau: float = param(
+        0.005, "How far the target critics move towards the critics in a step (τ).", low=0, high=1, tune=(1e-3, 0.05)
+    )
+    entropy_coefficient: float | None = param(
+        None, "How much the policy is paid for its entropy: the temperature α. None: it is learned.", low=0
+    )
     initial_temperature: float = param(0.1, "Where a learned temperature starts.", above=0)
     target_entropy: float | None = param(
-        None, "What a learned temperature aims for, with actions in [-1, 1]. None: -1 for each element."
+        None, "The entropy that a learned temperature aims for, with actions in [-1, 1]. None: -1 for each element."
     )
     greedy_evaluation: bool | None = param(
         None, "Evaluate the likeliest action, or else a sample. None: both, and the sample if it is clearly better."
@@ -55,26 +64,7 @@ class SAC(Checked):
     min_replay_size: int = param(1_000, "Transitions collected, with uniform random actions, before learning.", low=0)
     max_replay_size: int = param(100_000, "Transitions that replay holds.", low=1)
     samples_per_insert: float = param(64.0, "Transitions sampled for each one collected.", above=0)
-    num_sgd_steps_per_step: int = param(32, "Gradient steps between publications of the policy.", low=1)
-
-    def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
-        return continuous.default_networks(spec, torso, self.hidden_sizes, 2 * require_bounded_box(self, spec), 1)
-
-    def replay(self, spec: EnvironmentSpec) -> Table:
-        return continuous.transition_table(self)
-
-    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
-        policy, critics = continuous.init_params(networks, spec, key, num_critics=2)
-        log_temperature, adam = jnp.float32(math.log(self.initial_temperature)), Adam(self.learning_rate)
-        return State(
-            policy, critics, critics, log_temperature, adam.init((policy, log_temperature)), adam.init(critics)
-        )
-
-    def policy(self, state: State) -> hk.Params:
-        return state.policy
-
-    def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
-        return ()
+    num_sgd_steps_per_step: int = param(32, "Gradient steps before the actors get new weights.", low=1)
 
     def act(
         self,
@@ -87,59 +77,112 @@ class SAC(Checked):
         *,
         evaluation: bool,
     ) -> tuple[Array, Tree, Tree]:
+        mean, log_sigma = _gaussian(nets.apply(networks.policy, policy, step.observation))
         if evaluation and self.greedy_evaluation is not False:
-            action = jnp.tanh(_gaussian(networks, policy, step.observation)[0])
+            action = jnp.tanh(mean)
         else:
-            action, _ = _sample(networks, policy, step.observation, key)
+            action, _ = agents.sample_squashed_gaussian(mean, log_sigma, key)
         if not evaluation:
-            action = continuous.uniform_at_first(action, key, context, self.min_replay_size)
+            action = agents.uniform_at_first(action, key, context.env_steps, self.min_replay_size)
         return action.reshape(-1, *networks.action_shape), carry, ()
 
+    def loss(
+        self,
+        params: tuple[hk.Params, ...],
+        networks: Networks,
+        state: State,
+        batch: Batch,
+        key: Array,
+        context: Context,
+    ) -> Loss:
+        """The critics learn the soft value (eqs. 3 and 5), judged by the lower of the two target critics."""
+        o_tm1, a_tm1, r_t, discount_t, o_t = agents.n_step_transition(batch, self.discount)
+        mean, log_sigma = _gaussian(nets.apply(networks.policy, state.policy, o_t))
+        a_t, log_pi_t = agents.sample_squashed_gaussian(mean, log_sigma, key)
+        v_t = networks.q_values(state.target_critics, o_t, a_t).min(axis=0) - self.temperature(state) * log_pi_t
+        return agents.critics_loss(networks.critic, params, key, o_tm1, a_tm1, target=r_t + discount_t * v_t)
+
+    def policy_loss(
+        self,
+        params: tuple[hk.Params, Array],
+        networks: Networks,
+        state: State,
+        batch: Batch,
+        key: Array,
+        context: Context,
+    ) -> Loss:
+        """The policy's loss (eq. 9) plus the temperature's (eq. 18), which here is linear in log α."""
+        (policy, log_temperature), o_tm1 = params, agents.n_step_transition(batch, self.discount).o_tm1
+        outputs, policy, auxiliary = nets.apply_in_training(networks.policy, policy, key, o_tm1)
+        action, log_pi = agents.sample_squashed_gaussian(*_gaussian(outputs), key)
+        q = networks.q_values(state.critics, o_tm1, action).min(axis=0)
+        value = jnp.mean(self.temperature(state) * log_pi - q)
+        entropy = -jax.lax.stop_gradient(log_pi.mean())
+        metrics = {"policy_loss": value, "entropy": entropy}
+        if self.entropy_coefficient is None:
+            target_entropy = -action.shape[1] if self.target_entropy is None else self.target_entropy
+            value += log_temperature * (entropy - target_entropy)
+        return Loss(value, metrics, (policy, log_temperature), auxiliary)
+
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
-        o_tm1, a_tm1, r_t, discount_t, o_t = transition = continuous.flat_transition(batch, self.discount)
-        target_key, policy_key = jax.random.split(key)
-        adam = Adam(self.learning_rate)
-        alpha = jnp.exp(state.log_temperature) if self.entropy_coefficient is None else self.entropy_coefficient
-        target_entropy = -a_tm1.shape[1] if self.target_entropy is None else self.target_entropy
-
-        # The critics learn the soft value (eqs. 3 and 5), judged by the lower of the two target critics.
-        a_t, log_pi_t = _sample(networks, state.policy, o_t, target_key)
-        v_t = continuous.q_values(networks, state.target_critics, o_t, a_t).min(axis=0) - alpha * log_pi_t
-        (critic_loss, q), gradients = jax.value_and_grad(continuous.critic_loss, has_aux=True)(
-            state.critics, networks, transition, r_t + discount_t * v_t
+        """The paper's algorithm 1: the critics, then the policy and the temperature, then the target critics."""
+        optimizer, (critic_key, policy_key) = self.optimizer(context), jax.random.split(key)
+        critics, critic_optimizer, loss = agents.gradient_step(
+            self.loss, state.critics, (networks, state, batch, critic_key, context), optimizer, state.critic_optimizer
         )
-        critics, critic_optimizer = adam.step(state.critics, gradients, state.critic_optimizer)
-
-        def loss(params: tuple[hk.Params, Array]) -> tuple[Array, dict[str, Array]]:
-            """The policy's loss (eq. 9) plus the temperature's (eq. 18), which here is linear in log α."""
-            policy, log_temperature = params
-            action, log_pi = _sample(networks, policy, o_tm1, policy_key)
-            policy_loss = jnp.mean(alpha * log_pi - continuous.q_values(networks, critics, o_tm1, action).min(axis=0))
-            entropy = -jax.lax.stop_gradient(log_pi.mean())
-            temperature_loss = log_temperature * (entropy - target_entropy) if self.entropy_coefficient is None else 0
-            return policy_loss + temperature_loss, {"policy_loss": policy_loss, "entropy": entropy}
-
-        params = state.policy, state.log_temperature
-        gradients, metrics = jax.grad(loss, has_aux=True)(params)
-        (policy, log_temperature), policy_optimizer = adam.step(params, gradients, state.policy_optimizer)
-        target_critics = optax.incremental_update(critics, state.target_critics, self.tau)
+        arguments = networks, state._replace(critics=critics), batch, policy_key, context
+        (policy, log_temperature), policy_optimizer, policy_loss = agents.gradient_step(
+            self.policy_loss, (state.policy, state.log_temperature), arguments, optimizer, state.policy_optimizer
+        )
+        target_critics = agents.soft_update(critics, state.target_critics, self.tau)
         return Update(
             State(policy, critics, target_critics, log_temperature, policy_optimizer, critic_optimizer),
-            metrics={"critic_loss": critic_loss, "q": q, "temperature": alpha, **metrics},
+            {"critic_loss": loss.value, "temperature": self.temperature(state), **loss.metrics, **policy_loss.metrics},
         )
 
+    def temperature(self, state: State) -> Array:
+        """α: what a unit of entropy is worth, in rewards."""
+        return jnp.exp(state.log_temperature) if self.entropy_coefficient is None else self.entropy_coefficient
 
-def _gaussian(networks: Networks, params: hk.Params, observation: Tree) -> tuple[Array, Array]:
-    """The mean and log σ of the action before tanh."""
-    mean, log_sigma = jnp.split(continuous.apply(networks.policy, params, observation), 2, axis=-1)
+    def optimizer(self, context: Context) -> agents.Optimizer:
+        """Adam, for both losses, each with a state of its own. A subclass may return any optax optimiser."""
+        return agents.Adam(self.learning_rate)
+
+    def auxiliary_head(self, features: Array) -> Tree:
+        """A subclass may predict more from a critic's last hidden layer [N, F]. `loss` returns that as `auxiliary`."""
+
+    def networks(self, spec: EnvironmentSpec, torso: nets.Torso | None = None) -> Networks:
+        action_size = agents.require_bounded_box(self, spec)
+        return nets.default_policy_and_critic(
+            spec, torso, hidden_sizes=self.hidden_sizes, policy_size=2 * action_size, auxiliary_head=self.auxiliary_head
+        )
+
+    def replay(self, spec: EnvironmentSpec) -> Table:
+        return Table(
+            windows=Transitions(self.n_step),
+            batch_size=self.batch_size,
+            capacity=self.max_replay_size,
+            min_size=self.min_replay_size,
+            samples_per_insert=self.samples_per_insert,
+            updates_per_step=self.num_sgd_steps_per_step,
+        )
+
+    def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
+        policy, critics = networks.init(spec.observations, key, num_critics=2)
+        log_temperature = jnp.float32(math.log(self.initial_temperature))
+        optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
+        policy_optimizer = optimizer.init((nets.weights_of(policy), log_temperature))
+        critic_optimizer = optimizer.init(nets.weights_of(critics))
+        return State(policy, critics, critics, log_temperature, policy_optimizer, critic_optimizer)
+
+    def policy(self, state: State) -> hk.Params:
+        return state.policy
+
+    def initial_carry(self, networks: Networks, batch_size: int) -> Tree:
+        return ()
+
+
+def _gaussian(outputs: Array) -> tuple[Array, Array]:
+    """The mean and log σ of the action before tanh, each [B, A], from the policy's outputs [B, 2A]."""
+    mean, log_sigma = jnp.split(outputs, 2, axis=-1)
     return mean, jnp.clip(log_sigma, -20, 2)
-
-
-def _sample(networks: Networks, params: hk.Params, observation: Tree, key: Array) -> tuple[Array, Array]:
-    """Reparameterised actions [B, A] and their log densities [B] (appendix C)."""
-    mean, log_sigma = _gaussian(networks, params, observation)
-    noise = jax.random.normal(key, mean.shape)
-    u = mean + jnp.exp(log_sigma) * noise
-    log_gaussian = -0.5 * (jnp.square(noise) + math.log(2 * math.pi)) - log_sigma
-    log_slope = 2 * (math.log(2) - u - jax.nn.softplus(-2 * u))  # log(1 - tanh(u)²), finite where tanh saturates
-    return jnp.tanh(u), jnp.sum(log_gaussian - log_slope, axis=-1)

@@ -1,17 +1,45 @@
-"""Haiku torsos and heads. Everything here takes inputs with one leading batch axis."""
+"""Torsos, heads and whole networks as Haiku functions, and the way that agents run them.
 
+Inputs have one leading batch axis, unless a function says that time comes first.
+"""
+
+from rltoolkit.networks.actor_critic import ActorCritic, default_actor_critic
 from rltoolkit.networks.distributions import ActionDistribution, policy_head
 from rltoolkit.networks.heads import NoisyLinear, q_head
+from rltoolkit.networks.passes import (
+    TrainingPass,
+    apply,
+    apply_in_training,
+    auxiliary,
+    init,
+    is_training,
+    weights_of,
+    with_weights,
+)
+from rltoolkit.networks.policy_and_critic import PolicyAndCritic, default_policy_and_critic
 from rltoolkit.networks.recurrent import gru, over_time
-from rltoolkit.networks.torsos import Torso, default_torso
+from rltoolkit.networks.torsos import ImageNetwork, Torso, default_torso
 
 __all__ = [
     "ActionDistribution",
+    "ActorCritic",
+    "ImageNetwork",
     "NoisyLinear",
+    "PolicyAndCritic",
     "Torso",
+    "TrainingPass",
+    "apply",
+    "apply_in_training",
+    "auxiliary",
+    "default_actor_critic",
+    "default_policy_and_critic",
     "default_torso",
     "gru",
+    "init",
+    "is_training",
     "over_time",
     "policy_head",
     "q_head",
+    "weights_of",
+    "with_weights",
 ]

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rltoolkit.adders import Adder
-from rltoolkit.agents.blocks.returns import n_step_transition
+from rltoolkit.agents import n_step_transition
 from rltoolkit.replay import EmbeddedReplay, Episodes, Queue, Sequences, Table, Transitions, Unrolls
 from rltoolkit.specs import FIRST, IDLE, LAST, MID
 from tests.adders import reference

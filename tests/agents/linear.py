@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rltoolkit.agents import Context
-from rltoolkit.agents.blocks.continuous import Networks
+from rltoolkit.networks import PolicyAndCritic
 from rltoolkit.replay import Batch
 from rltoolkit.specs import MID, ArraySpec, EnvironmentSpec, Step
 
@@ -25,7 +25,7 @@ def critic(params, observation, action):
 
 def problem(agent, policy_size=A, critic_size=1):
     """Networks, a state whose targets differ from the online networks, and a batch whose first step is terminal."""
-    networks = Networks(
+    networks = PolicyAndCritic(
         lambda o: hk.Linear(policy_size, with_bias=False)(o),
         lambda o, a: hk.Linear(critic_size, with_bias=False)(jnp.concatenate([o, a], axis=-1)),
         (A,),

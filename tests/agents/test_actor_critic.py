@@ -13,9 +13,8 @@ import pytest
 from gymnasium import spaces
 
 import rltoolkit
-from rltoolkit import experiments, networks
+from rltoolkit import agents, experiments, networks
 from rltoolkit.agents import impala, ppo
-from rltoolkit.agents.blocks import actor_critic
 from rltoolkit.core.model import Model
 from rltoolkit.specs import FIRST, IDLE, MID, ArraySpec, EnvironmentSpec
 from tests.agents.unrolls import Counter, collect, counters, updater
@@ -61,7 +60,12 @@ def recurrent():
 
 def test_the_learners_unroll_matches_the_actor_from_mid_episode(recurrent):
     model, state, batches = recurrent
-    evaluate = jax.jit(lambda batch: actor_critic.evaluate(model.networks, state.policy, batch).log_ratio)
+
+    @jax.jit
+    def evaluate(batch):
+        log_prob = agents.unroll_actor_critic(model.networks, state.policy, batch).log_prob
+        return agents.log_probability_ratio(log_prob, batch.extras, batch.mask)
+
     starts = [batch for batch in batches if MID in batch.step.step_type[0]]
     assert starts
     for batch in starts:
@@ -71,7 +75,7 @@ def test_the_learners_unroll_matches_the_actor_from_mid_episode(recurrent):
 
 def test_each_slot_forgets_at_the_start_of_its_own_episode(recurrent):
     model, state, batches = recurrent
-    evaluate = jax.jit(lambda batch: actor_critic.evaluate(model.networks, state.policy, batch).value)
+    evaluate = jax.jit(lambda batch: agents.unroll_actor_critic(model.networks, state.policy, batch).value)
     values = np.concatenate([evaluate(batch) for batch in batches])
     types = np.concatenate([batch.step.step_type for batch in batches])
     assert ((types[:, 0] == FIRST) != (types[:, 1] == FIRST)).any()

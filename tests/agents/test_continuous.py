@@ -9,12 +9,11 @@ import numpy as np
 import pytest
 
 from rltoolkit.agents import d4pg, registry, sac, td3
-from rltoolkit.agents.blocks.continuous import Networks
 from rltoolkit.core.actions import ActionCodec
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model, blank_step
 from rltoolkit.fields import described_fields
-from rltoolkit.networks import Torso
+from rltoolkit.networks import PolicyAndCritic, Torso
 from rltoolkit.replay import Transitions
 from rltoolkit.specs import ArraySpec, EnvironmentSpec
 from tests.agents import linear
@@ -57,7 +56,7 @@ def test_truncation_bootstraps_from_the_final_observation_and_termination_does_n
             return jnp.concatenate([jnp.log(200 - value), jnp.log(value) + 200 * offset], axis=-1)
         return value + offset
 
-    networks = Networks(lambda o: hk.Linear(1 + isinstance(agent, sac.SAC))(o), critic, (1,))
+    networks = PolicyAndCritic(lambda o: hk.Linear(1 + isinstance(agent, sac.SAC))(o), critic, (1,))
     state, update = jax.jit(lambda: agent.init(networks, SPEC, KEY))(), linear.updater(agent, networks)
     for terminated, truncated, target in (False, True, 19), (True, False, 1), (True, True, 1):
         batch, _ = record(Counter(1, terminated, truncated), Transitions(agent.n_step), num_episodes=2)

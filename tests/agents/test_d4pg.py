@@ -12,12 +12,11 @@ K = 7
 
 
 @pytest.mark.parametrize(("spacing", "prioritized"), [("linear", False), ("log", True)])
-def test_gradients_and_priorities_match_rlax(spacing, prioritized):
-    rlax = pytest.importorskip("rlax")
+def test_gradients_and_priorities_match_rlax(rlax, spacing, prioritized):
     agent = d4pg.D4PG(discount=0.9, num_atoms=K, v_min=-2, v_max=5, atom_spacing=spacing, prioritized=prioritized)
     networks, state, batch = linear.problem(agent, critic_size=K)
     new, metrics, priorities, _ = linear.updater(agent, networks)(state, batch)
-    (o_tm1, o_t), atoms = batch.step.observation, np.tile(agent._atoms(state.critic), (N, 1))
+    (o_tm1, o_t), atoms = batch.step.observation, np.tile(agent.atoms(state.critic), (N, 1))
     weight = batch.probability.min() / batch.probability if prioritized else 1
 
     def critic_loss(params):
@@ -52,8 +51,8 @@ def test_targets_are_copied_periodically_and_returns_that_do_not_fit_are_reporte
 
 
 def test_atoms_span_their_range():
-    assert d4pg.D4PG(num_atoms=3, v_min=0, v_max=10, atom_spacing="linear")._atoms({}).tolist() == [0, 5, 10]
-    atoms = np.asarray(d4pg.D4PG(v_min=-1000, v_max=1000)._atoms({}))
+    assert d4pg.D4PG(num_atoms=3, v_min=0, v_max=10, atom_spacing="linear").atoms({}).tolist() == [0, 5, 10]
+    atoms = np.asarray(d4pg.D4PG(v_min=-1000, v_max=1000).atoms({}))
     assert atoms[[0, 25, 26, -1]] == pytest.approx([-1000, 0, 0.31, 1000], abs=0.01)
     with pytest.raises(InputError, match="v_min must be below v_max"):
         d4pg.D4PG(v_min=3, v_max=3)

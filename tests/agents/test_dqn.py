@@ -7,10 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit import InputError, experiments
-from rltoolkit.agents import Context, dqn, registry
-from rltoolkit.agents.blocks import q_learning as ql
-from rltoolkit.agents.blocks.returns import n_step_transition
+from rltoolkit import InputError, agents, experiments
+from rltoolkit.agents import Context, dqn, n_step_transition, registry
 from rltoolkit.core.model import Model
 from rltoolkit.core.priorities import InitialPriorities
 from rltoolkit.replay import Batch, Transitions
@@ -54,7 +52,7 @@ def random_problem(agent):
 @functools.partial(jax.jit, static_argnums=0)
 def update(agent, online, target, batch, context=START):
     params = {"~": {"q": online}}
-    state = ql.State(params, {"~": {"q": target}}, ql.Adam(0).init(params), 0)
+    state = dqn.State(params, {"~": {"q": target}}, agents.Adam(0).init(params), 0)
     return agent.update(table(online.shape), state, batch, KEY, context)
 
 
@@ -63,8 +61,8 @@ def transition(batch):
 
 
 @pytest.mark.parametrize(("double_q", "huber"), [(False, None), (True, 1.0)])
-def test_scalar_loss_matches_rlax(double_q, huber):
-    rlax, agent = pytest.importorskip("rlax"), make_agent(double_q=double_q, huber_loss_parameter=huber)
+def test_scalar_loss_matches_rlax(rlax, double_q, huber):
+    agent = make_agent(double_q=double_q, huber_loss_parameter=huber)
     online, target, batch = random_problem(agent)
     selector = (online if double_q else target)[N:]
     errors = jax.jit(jax.vmap(rlax.double_q_learning))(online[:N], *transition(batch), target[N:], selector)
@@ -78,8 +76,25 @@ def test_scalar_loss_matches_rlax(double_q, huber):
     np.testing.assert_array_equal(np.sign(result.state.params["~"]["q"] - online), expected)
 
 
-def test_categorical_loss_matches_rlax():
-    rlax, agent = pytest.importorskip("rlax"), make_agent(head="categorical", v_min=-2, v_max=3)
+def test_plain_dqn_is_dqn_with_its_parts_switched_off():
+    settings = {"hidden_sizes": (4,), "huber_loss_parameter": 1.0, "max_abs_reward": 0.5, "epsilon_start": 0.5}
+    batch = random_problem(make_agent())[2]
+    observation = np.random.default_rng(0).normal(size=(2, N, 2)).astype(np.float32)
+    batch = batch._replace(step=batch.step._replace(observation=observation))
+
+    def results(agent):
+        networks = agent.networks(SPEC)
+        learned = agent.update(networks, agent.init(networks, SPEC, KEY), batch, KEY, START)
+        return learned, act(agent, networks, learned.state.params, observation[0])
+
+    plain, switched_off = dqn.PlainDQN(**settings), dqn.DQN(n_step=1, double_q=False, dueling=False, **settings)
+    assert plain.replay(SPEC) == switched_off.replay(SPEC)
+    found, expected = jax.jit(lambda: (results(plain), results(switched_off)))()
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), found, expected)
+
+
+def test_categorical_loss_matches_rlax(rlax):
+    agent = make_agent(head="categorical", v_min=-2, v_max=3)
     online, target, batch = random_problem(agent)
     atoms, (a, r, d) = np.linspace(-2, 3, K), transition(batch)
     q_t = jax.nn.softmax(online[N:]) @ atoms
@@ -94,8 +109,8 @@ def test_categorical_loss_matches_rlax():
     np.testing.assert_allclose(update(agent, online, target, batch).priorities, expected, atol=1e-5)
 
 
-def test_quantile_loss_matches_rlax():
-    rlax, agent = pytest.importorskip("rlax"), make_agent(head="quantile")
+def test_quantile_loss_matches_rlax(rlax):
+    agent = make_agent(head="quantile")
     online, target, batch = random_problem(agent)
     oracle = jax.vmap(lambda *inputs: rlax.quantile_q_learning(*inputs, huber_param=1.0), (0, None, 0, 0, 0, 0, 0))
     z, target_z = online.swapaxes(1, 2), target.swapaxes(1, 2)
@@ -103,8 +118,8 @@ def test_quantile_loss_matches_rlax():
     np.testing.assert_allclose(update(agent, online, target, batch).priorities, expected, rtol=1e-5)
 
 
-def test_rescaled_target_matches_rlax():
-    rlax, agent = pytest.importorskip("rlax"), make_agent(value_rescaling=True, double_q=False)
+def test_rescaled_target_matches_rlax(rlax):
+    agent = make_agent(value_rescaling=True, double_q=False)
     online, target, batch = random_problem(agent)
     a, r, d = transition(batch)
     expected = rlax.signed_hyperbolic(r + d * rlax.signed_parabolic(target[N:].max(1))) - online[np.arange(N), a]
@@ -113,7 +128,9 @@ def test_rescaled_target_matches_rlax():
 
 def test_rescaling_is_inverted_precisely():
     values = np.float32([-1e6, -3, -0.01, 0, 0.01, 1, 500, 1e9])
-    np.testing.assert_allclose(jax.jit(lambda x: ql.unscale(ql.rescale(x)))(values), values, rtol=1e-5, atol=1e-6)
+    np.testing.assert_allclose(
+        jax.jit(lambda x: agents.unscale(agents.rescale(x)))(values), values, rtol=1e-5, atol=1e-6
+    )
 
 
 def test_munchausen_target_is_the_soft_value_plus_the_clipped_log_policy():
@@ -155,19 +172,21 @@ def test_targets_ignore_masked_actions(form):
 @pytest.mark.parametrize("form", ["scalar", "categorical", "quantile"])
 @pytest.mark.parametrize("rescaled", [False, True])
 def test_truncation_bootstraps_from_the_final_observation_and_termination_does_not(form, rescaled):
-    scale = ql.rescale if rescaled else np.float32
+    scale = agents.rescale if rescaled else np.float32
     agent = make_agent(head=form, value_rescaling=rescaled, num_atoms=2, v_min=0, v_max=float(scale(200.0)))
 
     def q(observation):
         value = jnp.broadcast_to(jnp.where(observation[:, 2:3] == 0, 100.0, 20.0), (len(observation), A))
         if form == "categorical":
             return jnp.log(jnp.stack([1 - value / 200, value / 200], axis=-1))
-        return jnp.stack([ql.rescale(value) if rescaled else value] * 2, axis=-1)[..., : 1 + (form == "quantile")]
+        return jnp.stack([agents.rescale(value) if rescaled else value] * 2, axis=-1)[..., : 1 + (form == "quantile")]
 
     @jax.jit
     def mean_target(batch):
-        target = agent._target(dqn.Networks(q), {}, {}, n_step_transition(batch, GAMMA), KEY)
-        return agent._form({}).q(jnp.log(target) if form == "categorical" else target)
+        target = agent.target(dqn.Networks(q), dqn.State({}, {}, (), 0), n_step_transition(batch, GAMMA), KEY)
+        if form == "categorical":
+            return target @ agent.atoms({})
+        return (agents.unscale(target) if rescaled else target).mean(axis=-1)
 
     for terminated, truncated, expected in (False, True, 19), (True, False, 1), (True, True, 1):
         batch, _ = record(Counter(1, terminated, truncated), Transitions(1), num_episodes=2)
@@ -211,19 +230,19 @@ def test_neither_greedy_nor_random_actions_are_masked_ones():
 
 
 def test_random_actions_are_held_while_they_are_legal():
-    q, choose = np.tile(np.float32([3, 2, 1]), (30_000, 1)), jax.jit(ql.epsilon_z_greedy, static_argnums=5)
-    first, detour = choose(q, (), 0.5, KEY, ql.Detour(*np.zeros((2, len(q)), np.int32)), 4)
-    np.testing.assert_allclose(np.bincount(detour.steps_left) / len(q), [5 / 8, 1 / 8, 1 / 8, 1 / 8], atol=0.01)
-    second, after = choose(q, (), 0.0, jax.random.key(1), detour, 4)
-    np.testing.assert_array_equal(second, np.where(detour.steps_left > 0, first, 0))
-    np.testing.assert_array_equal(after.steps_left, np.maximum(detour.steps_left - 1, 0))
-    masked, _ = choose(q, {"action_mask": np.int8([[1, 1, 0]])}, 0.0, KEY, detour, 4)
+    q, choose = np.tile(np.float32([3, 2, 1]), (30_000, 1)), jax.jit(agents.epsilon_z_greedy, static_argnums=5)
+    first, repeated = choose(q, None, 0.5, KEY, agents.RepeatedAction(*np.zeros((2, len(q)), np.int32)), 4)
+    np.testing.assert_allclose(np.bincount(repeated.steps_left) / len(q), [5 / 8, 1 / 8, 1 / 8, 1 / 8], atol=0.01)
+    second, after = choose(q, None, 0.0, jax.random.key(1), repeated, 4)
+    np.testing.assert_array_equal(second, np.where(repeated.steps_left > 0, first, 0))
+    np.testing.assert_array_equal(after.steps_left, np.maximum(repeated.steps_left - 1, 0))
+    masked, _ = choose(q, np.array([[True, True, False]]), 0.0, KEY, repeated, 4)
     assert (second.max(), masked.max()) == (2, 1)
 
 
 def test_epsilon_falls_linearly_and_then_stays():
     agent = dqn.DQN(epsilon_start=0.9, epsilon_end=0.1, epsilon_decay_steps=100)
-    rates = [ql.exploration_rate(agent, Context(steps, 0)) for steps in (0, 25, 100, 3e9)]
+    rates = [agent.epsilon(Context(steps, 0)) for steps in (0, 25, 100, 3e9)]
     np.testing.assert_allclose(rates, [0.9, 0.7, 0.1, 0.1], rtol=1e-6)
 
 
@@ -238,7 +257,7 @@ def test_apex_slots_take_random_actions_at_their_own_rates():
 def test_eight_launched_apex_actors_each_have_their_own_epsilon(tmp_path):
     class Telling(dqn.DQN):
         def act(self, networks, policy, carry, step, key, context, *, evaluation):
-            power = jnp.log(ql.exploration_rate(self, context)) / np.log(0.4)
+            power = jnp.log(self.epsilon(context)) / np.log(0.4)
             return jnp.round(10 * power).astype(jnp.int32), (), ()
 
     class Listening(Counter):
@@ -307,7 +326,7 @@ def test_only_floats_with_distinct_finite_bounds_are_scaled():
         "box": ArraySpec((4,), np.float32, [2, -np.inf, 0, 7], [6, np.inf, np.inf, 7]),
         "pixel": ArraySpec((1,), np.uint8, 0, 255),
     }
-    scaled = ql.scale_to_bounds(specs, {"box": np.float32([[5, 9, 9, 7]]), "pixel": np.uint8([[200]])})
+    scaled = agents.scale_to_bounds(specs, {"box": np.float32([[5, 9, 9, 7]]), "pixel": np.uint8([[200]])})
     assert scaled["box"].tolist() == [[0.5, 9, 9, 7]] and scaled["pixel"].tolist() == [[200]]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from rltoolkit.agents import impala
-from tests.agents.unrolls import collect, counters, random_state
+from tests.agents.unrolls import KEY, START, collect, counters, loss_and_gradients, random_state
 
 AGENT = impala.IMPALA(hidden_sizes=(4,), unroll_length=6, discount=0.9, normalize_observations=False)
 
@@ -18,8 +18,7 @@ def collected():
     return model, random_state(model, seed=1), batch  # the learner's policy is not the actor's
 
 
-def test_the_loss_and_its_gradient_match_rlax(collected):
-    rlax = pytest.importorskip("rlax")
+def test_the_loss_and_its_gradient_match_rlax(rlax, collected):
     model, state, batch = collected
     agent = dataclasses.replace(AGENT, normalize_value=False)
 
@@ -36,8 +35,7 @@ def test_the_loss_and_its_gradient_match_rlax(collected):
         logits, v, _ = hk.transform(model.networks.unroll).apply(params, None, step.observation, step.step_type, ())
         return jax.vmap(one_unroll, 1)(logits, v, batch.action, batch.extras, step.reward[1:]).mean()
 
-    loss = jax.value_and_grad(lambda params: agent._loss(params, model.networks, state, batch), has_aux=True)
-    (value, (_, metrics)), gradients = jax.jit(loss)(state.policy.params)
+    (value, metrics), gradients = loss_and_gradients(agent, model, state, batch)
     assert metrics["kl"] > 0.01
     expected = jax.jit(jax.value_and_grad(oracle))(state.policy.params)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), (value, gradients), expected)
@@ -50,6 +48,8 @@ def test_with_normalised_returns_the_scale_of_rewards_does_not_matter(collected)
     def loss(scale):
         returns = state.returns._replace(count=50.0, mean=3 * scale, variance=4 * scale**2)
         scaled = batch._replace(step=batch.step._replace(reward=scale * batch.step.reward))
-        return AGENT._loss(state.policy.params, model.networks, state._replace(returns=returns), scaled)[0]
+        return AGENT.loss(
+            state.policy.params, model.networks, state._replace(returns=returns), scaled, KEY, START
+        ).value
 
     assert loss(1000.0) == pytest.approx(float(loss(1.0)), rel=1e-4)

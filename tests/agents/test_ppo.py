@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from rltoolkit import agents
 from rltoolkit.agents import Context, ppo
-from rltoolkit.agents.blocks import actor_critic
-from tests.agents.unrolls import collect, counters, random_state, updater
+from tests.agents.unrolls import collect, counters, loss_and_gradients, random_state, updater
 
 AGENT = ppo.PPO(hidden_sizes=(4,), unroll_length=6, num_minibatches=1, num_epochs=1, discount=0.9)
 
@@ -18,14 +18,13 @@ def collected():
 
 
 @pytest.mark.parametrize("vtrace", [False, True])
-def test_the_loss_and_its_gradient_match_rlax(collected, vtrace):
-    rlax = pytest.importorskip("rlax")
+def test_the_loss_and_its_gradient_match_rlax(rlax, collected, vtrace):
     model, _, (batch,) = collected
     agent = dataclasses.replace(AGENT, normalize_value=False, vtrace=vtrace, max_abs_reward=4.0)
     state = random_state(model, seed=1)  # not the actor's, so that some ratios are clipped
 
     def oracle(params):
-        outputs = actor_critic.evaluate(model.networks, state.policy._replace(params=params), batch)
+        outputs = agents.unroll_actor_critic(model.networks, state.policy._replace(params=params), batch)
         ratio, v = jnp.exp(outputs.log_prob - batch.extras).T, outputs.value.T
         r, discount = np.minimum(batch.step.reward[1:].T, 4), 0.9 * batch.step.discount[1:].T
         if vtrace:
@@ -41,8 +40,7 @@ def test_the_loss_and_its_gradient_match_rlax(collected, vtrace):
         value_loss = jnp.mean((v[:, :-1] - jax.lax.stop_gradient(target)) ** 2)
         return policy_loss + agent.value_cost * value_loss - agent.entropy_cost * outputs.entropy.mean()
 
-    loss = jax.value_and_grad(lambda params: agent._loss(params, model.networks, state, batch, None), has_aux=True)
-    (value, (_, metrics)), gradients = jax.jit(loss)(state.policy.params)
+    (value, metrics), gradients = loss_and_gradients(agent, model, state, batch)
     assert 0 < metrics["clip_fraction"] < 1
     expected = jax.jit(jax.value_and_grad(oracle))(state.policy.params)
     jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-4, atol=1e-5), (value, gradients), expected)
@@ -50,7 +48,9 @@ def test_the_loss_and_its_gradient_match_rlax(collected, vtrace):
 
 @pytest.mark.parametrize(("size", "asked", "made"), [(12, 4, 4), (10, 4, 4), (2, 4, 2), (5, 1, 1)])
 def test_each_epoch_takes_every_column_once(size, asked, made):
-    epochs = np.asarray(jax.jit(ppo._shuffle, static_argnums=(1, 2, 3))(jax.random.key(0), size, asked, 3))
+    epochs = np.asarray(
+        jax.jit(agents.shuffled_minibatches, static_argnums=(1, 2, 3))(jax.random.key(0), size, asked, 3)
+    )
     epochs = epochs.reshape(3, made, -1)
     for epoch in epochs:
         assert sorted(epoch[epoch < size]) == list(range(size))

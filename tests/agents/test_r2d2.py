@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from rltoolkit import environments
-from rltoolkit.agents import Context, r2d2
-from rltoolkit.agents.blocks import q_learning as ql
+from rltoolkit import networks as nets
+from rltoolkit.agents import Adam, Context, r2d2
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model
 from rltoolkit.environment_loop import EnvironmentLoop
@@ -27,7 +27,8 @@ class Telling(r2d2.R2D2):
 
     def act(self, networks, policy, carry, step, key, context, *, evaluation):
         action, next_carry, _ = super().act(networks, policy, carry, step, key, context, evaluation=evaluation)
-        q, _ = r2d2._unroll(networks, policy, jax.tree.map(lambda leaf: leaf[None], (step, carry.action)), carry.core)
+        inputs = step.observation, jnp.where(step.step_type == FIRST, -1, carry.action), step.step_type
+        q, _ = nets.apply(networks.unroll, policy, *jax.tree.map(lambda leaf: leaf[None], inputs), carry.core)
         return action, next_carry, q[0]
 
 
@@ -55,7 +56,7 @@ def update(played):
 def test_the_learners_unroll_matches_the_actors_wherever_a_sequence_starts(played):
     model, state, batch = played
     assert set(batch.step.step_type[0].tolist()) == {IDLE, MID} and batch.carry.core.any()
-    q = jax.jit(lambda batch: AGENT._q(model.networks, state.params, batch))(batch)
+    q = jax.jit(lambda batch: AGENT.q_values(model.networks, state.params, batch))(batch)
     real = batch.mask[2:]
     np.testing.assert_allclose(np.asarray(q)[:-1][real], batch.extras[2:][real], atol=1e-5)
 
@@ -82,7 +83,7 @@ def memoryless(q):
 
 
 def learn(agent, networks, params, target_params, batch):
-    state = ql.State(params, target_params, ql.Adam(0).init(params), 0)
+    state = r2d2.State(params, target_params, Adam(0).init(params), 0)
     batch = batch._replace(carry=agent.initial_carry(networks, len(batch.probability)))
     return jax.jit(functools.partial(agent.update, networks))(state, batch, KEY, START)
 
@@ -99,8 +100,7 @@ def chain(length, legal=None):
     return networks, *({"~": {"q": q}} for q in rng.normal(0, 2, (2, length + 1, 3)).astype(np.float32)), batch
 
 
-def test_loss_and_priority_match_rlax():
-    rlax = pytest.importorskip("rlax")
+def test_loss_and_priority_match_rlax(rlax):
     networks, online, target, batch = chain(6)
     q, target_q = online["~"]["q"][2:], target["~"]["q"][2:]
     oracle = functools.partial(rlax.transformed_n_step_q_learning, n=2, tx_pair=rlax.SIGNED_HYPERBOLIC_PAIR)

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from rltoolkit import agents
-from rltoolkit.agents.blocks.returns import Rewards
+from rltoolkit.agents import Rewards
 
 T, N_STEP, LAMBDA = 9, 3, 0.8
 RNG = np.random.default_rng(0)
@@ -39,8 +39,7 @@ def oracle(rlax, r, discount, v, q, rho):
 
 
 @pytest.mark.parametrize("spans", [[(0, 9)], [(0, 4), (5, 9)], [(2, 6)]], ids=["whole", "two", "padded"])
-def test_each_sub_sequence_gets_what_rlax_gives_it_alone(spans):
-    rlax = pytest.importorskip("rlax")
+def test_each_sub_sequence_gets_what_rlax_gives_it_alone(rlax, spans):
     mask = np.array([any(start <= t < end for start, end in spans) for t in range(T)])
     results = ours(Rewards(R, DISCOUNT, mask), V, Q, RHO)
     for start, end in spans:

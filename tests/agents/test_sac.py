@@ -21,8 +21,7 @@ def lower_q(critics, observation, action):
 
 
 @pytest.mark.parametrize("fixed", [None, 0.3])
-def test_gradients_match_rlax_and_the_papers_equations(fixed):
-    rlax = pytest.importorskip("rlax")
+def test_gradients_match_rlax_and_the_papers_equations(rlax, fixed):
     agent = sac.SAC(discount=0.9, entropy_coefficient=fixed, tau=0.25)
     networks, state, batch = linear.problem(agent, policy_size=2 * A)
     new, metrics, *_ = linear.updater(agent, networks)(state, batch)

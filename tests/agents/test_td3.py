@@ -8,8 +8,7 @@ from tests.agents import linear
 from tests.agents.linear import KEY, A, N, assert_close
 
 
-def test_gradients_match_rlax():
-    rlax = pytest.importorskip("rlax")
+def test_gradients_match_rlax(rlax):
     agent = td3.TD3(discount=0.9, delay=1, target_sigma=0.4, noise_clip=0.5)
     networks, state, batch = linear.problem(agent)
     new, metrics, *_ = linear.updater(agent, networks)(state, batch)

@@ -15,7 +15,7 @@ from rltoolkit.core.xla import keys
 from rltoolkit.environment_loop import EnvironmentLoop
 from rltoolkit.replay import EmbeddedReplay
 
-START = Context(np.float32(0), np.float32(0))
+KEY, START = jax.random.key(0), Context(np.float32(0), np.float32(0))
 
 
 class Counter(gymnasium.Env):
@@ -67,6 +67,15 @@ def collect(agent, env, num_batches=1, network_factory=None):
     while replay.size() < num_batches * env.num_envs:
         loop.step()
     return model, state, [model.row_format.unpack(replay.sample(env.num_envs)) for _ in range(num_batches)]
+
+
+def loss_and_gradients(agent, model, state, batch):
+    """The value and the metrics of the agent's loss, and its gradients."""
+
+    def loss(params):
+        return agent.loss(params, model.networks, state, batch, KEY, START)[:2]
+
+    return jax.jit(jax.value_and_grad(loss, has_aux=True))(state.policy.params)
 
 
 def updater(agent, model):

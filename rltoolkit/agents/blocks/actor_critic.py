@@ -1,132 +1,105 @@
-"""What PPO and IMPALA share: the networks, and how they are run over a step or a window."""
+"""Runs an `ActorCritic` over one step or over unrolls, and the equations of policy gradients."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 
 from rltoolkit import networks as nets
-from rltoolkit.agents.blocks import normalizers
-from rltoolkit.agents.blocks.normalizers import ObservationMoments
+from rltoolkit.agents.blocks.normalizers import ObservationMoments, normalize_observations
 from rltoolkit.environments import masks
-from rltoolkit.networks.torsos import is_image
 from rltoolkit.replay import Batch
-from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree, zeros
+from rltoolkit.specs import Array, Step, Tree, zeros
 
 
-class Networks(NamedTuple):
-    """An actor and a critic.
+class ActorCriticPolicy(NamedTuple):
+    """All that acting with an `ActorCritic` needs."""
 
-    Attributes:
-        unroll: A Haiku function from observations [T, N, ...], step types [T, N] and a carry, to the parameters
-            of an `ActionDistribution`, values [T, N] and the next carry.
-        action_specs: The `actions` of the spec that the networks were made for.
-        carry_sizes: The carry is a tuple of arrays [N, size], which are zeros at the start of an episode.
-    """
-
-    unroll: Callable[[Tree, Array, tuple[Array, ...]], tuple[Tree, Array, tuple[Array, ...]]]
-    action_specs: Tree
-    carry_sizes: tuple[int, ...] = ()
-
-
-class Policy(NamedTuple):
     params: hk.Params
-    observations: ObservationMoments
+    observations: ObservationMoments  # by which observations are standardised on their way in
 
 
-class Outputs(NamedTuple):
-    """The networks' view of the actions in a batch."""
+class ActorCriticOutputs(NamedTuple):
+    """What the networks make of the steps and the actions in a batch."""
 
-    log_prob: Array  # [T, N]
-    log_ratio: Array  # [T, N] over the actor's probability; 0 where masked
+    log_prob: Array  # [T, N] of the actions taken
     entropy: Array  # [T, N]
-    value: Array  # for every step of the batch, which may be one more than it has actions
+    value: Array  # [T + 1, N], or [T, N] if the batch's last step has been cut off
+    params: hk.Params  # as in `networks.TrainingPass`
+    auxiliary: Tree  # likewise
 
 
-def default_networks(agent: Any, spec: EnvironmentSpec, torso: nets.Torso | None) -> Networks:
-    """Builds what the agent's network settings describe. PPO and IMPALA give them the same names."""
-    images = any(map(is_image, jax.tree.leaves(spec.observations)))
-    shared = images if agent.shared_torso is None else agent.shared_torso
-    towers = ("shared",) if shared else ("actor", "critic")
-    activation = getattr(jax.nn, agent.activation or ("relu" if images else "tanh"))
-    encode = torso or nets.default_torso(
-        normalizers.normalized_specs(spec.observations, agent.normalize_observations, agent.normalize_pixels),
-        agent.hidden_sizes,
-        activation,
-        image_network=agent.image_network,
-        image_activation=activation,
-    )
-
-    def unroll(observation: Tree, step_type: Array, carry: tuple[Array, ...]) -> tuple[Tree, Array, tuple[Array, ...]]:
-        features, carries = [], list(carry)
-        for index, name in enumerate(towers):
-            with hk.name_scope(name):
-                features.append(nets.over_time(encode, observation))
-                if agent.recurrent:
-                    features[index], carries[index] = nets.gru(features[index], step_type, carry[index])
-        parameters = nets.over_time(lambda x: nets.policy_head(x, spec.actions, agent.initial_std), features[0])
-        return parameters, nets.over_time(hk.Linear(1, name="value"), features[-1])[..., 0], tuple(carries)
-
-    return Networks(unroll, spec.actions, (agent.recurrent_size,) * len(towers) if agent.recurrent else ())
+def init_actor_critic(
+    networks: nets.ActorCritic, observation_specs: Tree, moments: ObservationMoments, key: Array
+) -> ActorCriticPolicy:
+    """The policy before any learning. `moments` comes from `observation_moments`."""
+    observation = normalize_observations(moments, zeros(observation_specs, 1, 1))
+    params = nets.init(networks.unroll, key, observation, jnp.zeros((1, 1), jnp.int8), networks.initial_carry(1))
+    return ActorCriticPolicy(params, moments)
 
 
-def unroll_length(agent: Any, num_slots: int) -> int:
-    """A batch has one unroll from each slot. If it grew with their number, the run would have too few updates."""
-    if agent.unroll_length or agent.batch_size:
-        return agent.unroll_length or agent.max_unroll_length
-    shortest = 16 if agent.recurrent else 4  # memory is learned only within an unroll
-    return min(agent.max_unroll_length, max(shortest, agent.max_batch_steps // num_slots))
+def step_actor_critic(
+    networks: nets.ActorCritic, policy: ActorCriticPolicy, carry: Tree, step: Step, key: Array, *, greedy: bool
+) -> tuple[Tree, Tree, Array]:
+    """Samples an action for each of B envs, or takes the likeliest if `greedy`.
 
-
-def initial_carry(networks: Networks, batch_size: int) -> tuple[Array, ...]:
-    return tuple(jnp.zeros((batch_size, size)) for size in networks.carry_sizes)
-
-
-def initial_policy(agent: Any, networks: Networks, spec: EnvironmentSpec, key: Array) -> Policy:
-    moments = normalizers.observation_moments(spec.observations, agent.normalize_observations, agent.normalize_pixels)
-    observation = normalizers.normalize_observations(moments, zeros(spec.observations, 1, 1))
-    inputs = observation, jnp.zeros((1, 1), jnp.int8), initial_carry(networks, 1)
-    return Policy(hk.transform(networks.unroll).init(key, *inputs), moments)
-
-
-def act(
-    networks: Networks, policy: Policy, carry: Tree, step: Step, key: Array, greedy: bool
-) -> tuple[Tree, Tree, Tree]:
-    """The actions, the next carry, and as extras the actions' log probabilities."""
-    distribution, _, carry = _unroll(networks, policy, carry, jax.tree.map(lambda leaf: leaf[None], step), 1)
+    Returns:
+        As `Agent.act` does: the actions [B, ...], the next carry, and the actions' log probabilities [B].
+    """
+    step = jax.tree.map(lambda leaf: leaf[None], step)  # an unroll of length 1
+    observation = normalize_observations(policy.observations, step.observation)
+    parameters, _, carry = nets.apply(networks.unroll, policy.params, observation, step.step_type, carry)
+    distribution = nets.ActionDistribution(networks.action_specs, parameters, _legal_actions(step))
     action = distribution.mode() if greedy else distribution.sample(key)
     action, log_prob = jax.tree.map(lambda leaf: leaf[0], (action, distribution.log_prob(action)))
     return action, carry, log_prob
 
 
-def evaluate(networks: Networks, policy: Policy, batch: Batch) -> Outputs:
-    distribution, value, _ = _unroll(networks, policy, batch.carry, batch.step, len(batch.mask))
-    log_prob = distribution.log_prob(batch.action)
-    # The limit keeps the ratio finite when a Gaussian over many dimensions has moved far.
-    log_ratio = jnp.where(batch.mask, jnp.minimum(log_prob - batch.extras, 20), 0)
-    return Outputs(log_prob, log_ratio, distribution.entropy(), value)
+def unroll_actor_critic(
+    networks: nets.ActorCritic, policy: ActorCriticPolicy, batch: Batch, training_key: Array | None = None
+) -> ActorCriticOutputs:
+    """Runs the networks over N unrolls of T actions: as the actors did, or with `training_key` as a training pass."""
+    inputs = normalize_observations(policy.observations, batch.step.observation), batch.step.step_type, batch.carry
+    if training_key is None:
+        outputs, params, auxiliary = nets.apply(networks.unroll, policy.params, *inputs), policy.params, None
+    else:
+        outputs, params, auxiliary = nets.apply_in_training(networks.unroll, policy.params, training_key, *inputs)
+    parameters, value, _ = outputs
+    parameters, legal = jax.tree.map(lambda leaf: leaf[: len(batch.mask)], (parameters, _legal_actions(batch.step)))
+    distribution = nets.ActionDistribution(networks.action_specs, parameters, legal)
+    return ActorCriticOutputs(distribution.log_prob(batch.action), distribution.entropy(), value, params, auxiliary)
+
+
+def log_probability_ratio(log_prob: Array, actor_log_prob: Array, mask: Array) -> Array:
+    """log(π / μ), capped at 20 so that the ratio stays finite when a Gaussian over many dimensions has moved far.
+
+    Args:
+        log_prob: [T, N] log π of each action, under the learner's policy.
+        actor_log_prob: [T, N] log μ, under the policy that chose it.
+        mask: [T, N] bool. The result is 0 where it is false.
+    """
+    return jnp.where(mask, jnp.minimum(log_prob - actor_log_prob, 20), 0)
 
 
 def kl_estimate(log_ratio: Array) -> Array:
-    """Its mean over the actor's actions is KL(actor's policy, learner's policy). It is never negative."""
+    """r − 1 − log r for each log r = log(π / μ). It is never negative, and its mean over μ's actions is KL(μ ‖ π)."""
     return jnp.expm1(log_ratio) - log_ratio
 
 
-def _unroll(
-    networks: Networks, policy: Policy, carry: Tree, step: Step, num_actions: int
-) -> tuple[nets.ActionDistribution, Array, Tree]:
-    observation = normalizers.normalize_observations(policy.observations, step.observation)
-    parameters, value, carry = hk.transform(networks.unroll).apply(
-        policy.params, None, observation, step.step_type, carry
-    )
-    parameters, legal = jax.tree.map(lambda leaf: leaf[:num_actions], (parameters, _legal(step)))
-    return nets.ActionDistribution(networks.action_specs, parameters, legal), value, carry
+def clipped_surrogate_loss(ratio: Array, advantage: Array, epsilon: Array) -> Array:
+    """−min(rA, clip(r, 1 − ε, 1 + ε) A) for each step (Schulman et al., 2017, eq. 7).
+
+    Args:
+        ratio: [...] r = π / μ of the actions taken.
+        advantage: [...] A.
+        epsilon: [] ε.
+    """
+    return -jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - epsilon, 1 + epsilon) * advantage)
 
 
-def _legal(step: Step) -> Array | None:
-    """The observation's `action_mask`, which may be a tree with a part for each action, as [T, N, A] bool."""
+def _legal_actions(step: Step) -> Array | None:
+    """The observation's `action_mask`, whose parts may have any shape, as [T, N, A] bool."""
     if not masks.has_mask(step.observation):
         return None
     parts = jax.tree.leaves(step.observation[masks.KEY])

@@ -5,66 +5,41 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from rltoolkit.specs import Array
+from rltoolkit.specs import Array, Tree
 
 _FIRST_BOUND = 1e-12  # until a reward is seen
 _HEADROOM = 1.2  # a mean can only come near an end atom, so the best return must lie inside
 _UNDISCOUNTED_HORIZON = 1_000  # how often a reward is taken to recur when nothing discounts it
 
 
-def with_bound(params: hk.Params, bound: Array = _FIRST_BOUND) -> hk.Params:
-    """Adds a bound on the size of returns, from which a support that the user has not set takes its ends.
-
-    It gets no gradient. It lies among a network's parameters so that it is copied, published and saved with them.
-    """
-    return {**params, "support": {"bound": jnp.float32(bound)}}
-
-
-def widened(params: hk.Params, target_params: hk.Params, r_t: Array, discount_t: Array) -> tuple[hk.Params, hk.Params]:
-    """Raises the bound, if there is one, so that no target r + γz of these transitions [N] can leave it.
-
-    That takes |r| / (1 - γ), the return if the transition recurred for ever. The network's own predictions play no
-    part, so the bound and they cannot drive each other up. The target network takes the first real bound. After
-    that it keeps its own until the next copy, so that what it has learned keeps its meaning.
-    """
-    if "support" not in params:
-        return params, target_params
-    horizon = jnp.where(discount_t < 1, 1 / (1 - discount_t), _UNDISCOUNTED_HORIZON)
-    bound = jnp.maximum(bound_of(params), _HEADROOM * jnp.max(jnp.abs(r_t) * horizon))
-    target_bound = jnp.where(bound_of(target_params) > _FIRST_BOUND, bound_of(target_params), bound)
-    return with_bound(params, bound), with_bound(target_params, target_bound)
-
-
-def bound_of(params: hk.Params) -> Array:
-    """0 for a network whose support is fixed."""
-    return jax.lax.stop_gradient(params["support"]["bound"]) if "support" in params else 0.0
-
-
-def support_ends(v_min: float | None, v_max: float | None, bound: Array) -> tuple[Array, Array]:
-    """An end that is not set lies `bound` beyond 0, or beyond the other end if that is on the far side of 0."""
-    low = min(v_max or 0.0, 0.0) - bound if v_min is None else v_min
-    high = max(v_min or 0.0, 0.0) + bound if v_max is None else v_max
-    return low, high
-
-
-def project(support_from: Array, probabilities: Array, support_to: Array) -> Array:
+def categorical_projection(atoms: Array, probabilities: Array, new_atoms: Array) -> Array:
     """Moves a distribution onto other atoms (Bellemare et al., 2017, eq. 7).
 
     Each atom's mass is split between its two neighbours, so the mean is kept. Mass beyond an end goes to that end.
 
     Args:
-        support_from: [..., M] atoms, in any order.
+        atoms: [..., M] in any order.
         probabilities: [..., M] their masses.
-        support_to: [K] at least two increasing atoms, not necessarily evenly spaced.
+        new_atoms: [K] at least two, increasing but not necessarily evenly spaced.
 
     Returns:
         [..., K] masses.
     """
-    gaps = jnp.diff(support_to)
-    offset = jnp.clip(support_from, support_to[0], support_to[-1])[..., None, :] - support_to[:, None]  # [..., K, M]
+    gaps = jnp.diff(new_atoms)
+    offset = jnp.clip(atoms, new_atoms[0], new_atoms[-1])[..., None, :] - new_atoms[:, None]  # [..., K, M]
     above, below = jnp.append(gaps, gaps[-1]), jnp.append(gaps[0], gaps)
     distance = jnp.maximum(offset / above[:, None], -offset / below[:, None])
     return jnp.sum(jnp.maximum(1 - distance, 0) * probabilities[..., None, :], axis=-1)
+
+
+def categorical_kl(logits: Array, target: Array) -> Array:
+    """KL(target ‖ softmax(logits)) [...], Rainbow's loss and priority (Hessel et al., 2018).
+
+    Args:
+        logits: [..., K] of the prediction.
+        target: [..., K] probabilities.
+    """
+    return jnp.sum(jax.scipy.special.xlogy(target, target) - target * jax.nn.log_softmax(logits), axis=-1)
 
 
 def quantile_loss(quantiles: Array, samples: Array, huber_parameter: float) -> Array:
@@ -80,3 +55,56 @@ def quantile_loss(quantiles: Array, samples: Array, huber_parameter: float) -> A
     error = jax.lax.stop_gradient(samples)[..., :, None] - quantiles[..., None, :]  # [..., M, K]
     weight = jnp.where(error < 0, 1 - midpoints, midpoints)
     return jnp.sum(weight * optax.huber_loss(error, delta=huber_parameter), axis=-1).mean(axis=-1)
+
+
+def support_ends(v_min: float | None, v_max: float | None, bound: Array) -> tuple[Array, Array]:
+    """The lowest and the highest atom of a categorical head.
+
+    An end that is None lies `bound` [] beyond 0, or beyond the other end if that is on the far side of 0.
+    """
+    low = min(v_max or 0.0, 0.0) - bound if v_min is None else v_min
+    high = max(v_min or 0.0, 0.0) + bound if v_max is None else v_max
+    return low, high
+
+
+def with_return_bound(params: hk.Params, bound: Array = _FIRST_BOUND) -> hk.Params:
+    """Adds a bound [] on the size of returns, for a categorical head whose ends follow the returns.
+
+    It is not trained. It lies among a network's parameters so that it is copied, published and saved with them.
+    """
+    return {**params, "support": {"bound": jnp.float32(bound)}}
+
+
+def has_return_bound(params: Tree) -> bool:
+    return isinstance(params, dict) and "bound" in params.get("support", {})
+
+
+def return_bound(params: hk.Params) -> Array:
+    """The bound [] that `with_return_bound` added, or 0 if there is none."""
+    return jax.lax.stop_gradient(params["support"]["bound"]) if has_return_bound(params) else 0.0
+
+
+def widen_return_bound(
+    params: hk.Params, target_params: hk.Params, r_t: Array, discount_t: Array
+) -> tuple[hk.Params, hk.Params]:
+    """Raises the bound, if there is one, so that no target r + γz of these transitions can leave it.
+
+    That takes |r| / (1 - γ), the return if the transition recurred for ever. The network's own predictions play no
+    part, so the bound and they cannot drive each other up.
+
+    Args:
+        params: Of the online network.
+        target_params: The target network takes the first real bound. After that it keeps its own until the next
+            copy, so that what it has learned keeps its meaning.
+        r_t: [N] rewards.
+        discount_t: [N] γ.
+
+    Returns:
+        The parameters of both networks.
+    """
+    if not has_return_bound(params):
+        return params, target_params
+    horizon = jnp.where(discount_t < 1, 1 / (1 - discount_t), _UNDISCOUNTED_HORIZON)
+    bound = jnp.maximum(return_bound(params), _HEADROOM * jnp.max(jnp.abs(r_t) * horizon))
+    target_bound = jnp.where(return_bound(target_params) > _FIRST_BOUND, return_bound(target_params), bound)
+    return with_return_bound(params, bound), with_return_bound(target_params, target_bound)

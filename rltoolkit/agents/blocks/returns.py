@@ -15,20 +15,24 @@ from rltoolkit.specs import Array, Tree
 
 
 class Transition(NamedTuple):
-    """A window folded into one step. Leaves are [N, ...]."""
+    """A window folded into one step. As in RLax, `tm1` is the time before the step and `t` the time after it."""
 
-    o_tm1: Tree
-    a_tm1: Tree
-    r_t: Array  # the discounted sum of the window's rewards
-    discount_t: Array  # the factor on the value of o_t
-    o_t: Tree  # the window's last real observation
+    o_tm1: Tree  # [N, ...] the window's first observation
+    a_tm1: Tree  # [N, ...] the action taken there
+    r_t: Array  # [N] the discounted sum of the window's rewards
+    discount_t: Array  # [N] the factor on the value of o_t
+    o_t: Tree  # [N, ...] the window's last real observation
 
 
 def n_step_transition(batch: Batch, discount: Array, max_abs_reward: float | None = None) -> Transition:
-    """Folds windows of `Transitions` (Sutton and Barto, 2018, eq. 7.1). Padding has no effect."""
-    rewards = batch.step.reward[1:]
-    if max_abs_reward is not None:
-        rewards = jnp.clip(rewards, -max_abs_reward, max_abs_reward)
+    """Folds windows of `Transitions` (Sutton and Barto, 2018, eq. 7.1). Padding has no effect.
+
+    Args:
+        batch: N windows of up to n steps.
+        discount: [] γ.
+        max_abs_reward: Each reward is first clipped to ± this. None: it is not.
+    """
+    rewards = _clipped(batch.step.reward[1:], max_abs_reward)
     o_tm1, a_tm1 = jax.tree.map(lambda leaf: leaf[0], (batch.step.observation, batch.action))
     r_t, discount_t = rewards[0], discount * batch.step.discount[1]
     o_t = jax.tree.map(lambda leaf: leaf[1], batch.step.observation)
@@ -43,20 +47,24 @@ def n_step_transition(batch: Batch, discount: Array, max_abs_reward: float | Non
 class Rewards(NamedTuple):
     """What the env paid over a window. Each field is [T, ...]. Values beside it are [T + 1, ...]."""
 
-    r_t: Array
+    r_t: Array  # the reward of each step
     discount_t: Array  # γ times the env's own discount
-    mask: Array  # bool
+    mask: Array  # bool: a real step to learn from
 
 
 def rewards_of(batch: Batch, discount: Array, max_abs_reward: float | None = None) -> Rewards:
-    r_t = batch.step.reward[1:]
-    if max_abs_reward is not None:
-        r_t = jnp.clip(r_t, -max_abs_reward, max_abs_reward)
-    return Rewards(r_t, discount * batch.step.discount[1:], batch.mask)
+    """A batch's rewards, discounts and mask, each [T, N]. The arguments are those of `n_step_transition`."""
+    return Rewards(_clipped(batch.step.reward[1:], max_abs_reward), discount * batch.step.discount[1:], batch.mask)
 
 
 def n_step_returns(rewards: Rewards, v: Array, n: int) -> Array:
-    """Returns of n steps, or of as many as the sub-sequence has left (Sutton and Barto, 2018, eq. 7.1)."""
+    """Returns of n steps, or of as many as the sub-sequence has left (Sutton and Barto, 2018, eq. 7.1).
+
+    Args:
+        rewards: [T, ...].
+        v: [T + 1, ...] state values to bootstrap from.
+        n: How many rewards a return has.
+    """
     returns = v[:-1]
     for _ in range(min(n, len(returns))):
         following = jnp.concatenate([returns[1:], v[-1:]])
@@ -65,12 +73,18 @@ def n_step_returns(rewards: Rewards, v: Array, n: int) -> Array:
 
 
 def gae(rewards: Rewards, v: Array, lambda_: Array) -> Array:
-    """Generalised advantage estimates (Schulman et al., 2016, eq. 16)."""
+    """Generalised advantage estimates (Schulman et al., 2016, eq. 16).
+
+    Args:
+        rewards: [T, ...].
+        v: [T + 1, ...] state values.
+        lambda_: [] λ. With 0 an advantage is one TD error, and with 1 it counts all the later rewards.
+    """
     return _accumulate(rewards, _td_errors(rewards, v[:-1], v[1:]), lambda_)
 
 
 def lambda_returns(rewards: Rewards, v: Array, lambda_: Array) -> Array:
-    """Truncated λ-returns (Sutton and Barto, 2018, section 12.3)."""
+    """Truncated λ-returns (Sutton and Barto, 2018, section 12.3). The arguments are those of `gae`."""
     return v[:-1] + gae(rewards, v, lambda_)
 
 
@@ -81,7 +95,7 @@ def vtrace(rewards: Rewards, v: Array, rho: Array, lambda_: Array = 1.0) -> tupl
         rewards: [T, ...].
         v: [T + 1, ...] state values.
         rho: [T, ...] the chance of each action under the learner's policy, over that under the actor's.
-        lambda_: Shortens the traces further.
+        lambda_: [] Below 1, it shortens the traces further.
 
     Returns:
         The value targets, and each action's advantage without an importance weight of its own. On-policy,
@@ -100,10 +114,14 @@ def retrace(rewards: Rewards, q: Array, v: Array, rho: Array, lambda_: Array = 1
         q: [T, ...] values of the actions taken.
         v: [T + 1, ...] expected action values under the learner's policy.
         rho: [T, ...] as for `vtrace`.
-        lambda_: Shortens the traces further.
+        lambda_: [] Below 1, it shortens the traces further.
     """
     traces = lambda_ * jnp.where(rewards.mask, jnp.minimum(rho, 1), 0)
     return q + _accumulate(rewards, _td_errors(rewards, q, v[1:]), _next(traces))
+
+
+def _clipped(reward: Array, limit: float | None) -> Array:
+    return reward if limit is None else jnp.clip(reward, -limit, limit)
 
 
 def _td_errors(rewards: Rewards, v_tm1: Array, v_t: Array) -> Array:

@@ -1,0 +1,53 @@
+"""The length of an on-policy agent's unrolls, and the way that a batch of them is cut into minibatches."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from rltoolkit.replay import Batch
+from rltoolkit.specs import Array
+
+
+def fit_unroll_length(num_envs: int, longest: int, max_batch_steps: int, recurrent: bool) -> int:
+    """The length at which one unroll from each env makes a batch of at most `max_batch_steps`.
+
+    A batch that grew with the number of envs would leave the run too few updates. The length never exceeds `longest`,
+    and never shrinks below 4, or below 16 for a recurrent agent, which learns to remember only within an unroll.
+    """
+    shortest = 16 if recurrent else 4
+    return min(longest, max(shortest, max_batch_steps // num_envs))
+
+
+def shuffled_minibatches(key: Array, size: int, num_minibatches: int, num_epochs: int) -> Array:
+    """Deals the `size` windows of a batch into minibatches, anew for each epoch.
+
+    Returns:
+        [num_epochs * min(num_minibatches, size), M] indices for `take_minibatch`. Where the windows do not divide
+        evenly, indices from `size` up fill the gaps.
+    """
+    count = min(num_minibatches, size)
+    width = math.ceil(size / count)
+    indices = jnp.tile(jnp.arange(count * width), (num_epochs, 1))
+    if count > 1:
+        indices = indices.at[:, :size].set(jax.random.permutation(key, indices[:, :size], axis=1, independent=True))
+    return indices.reshape(num_epochs, width, count).swapaxes(1, 2).reshape(-1, width)
+
+
+def take_minibatch(batch: Batch, indices: Array) -> Batch:
+    """The windows at these indices [M]. One past the batch's end gives a window that is wholly masked."""
+    exists = indices < batch.mask.shape[1]
+    batch = _map_over_steps(lambda leaf: jnp.take(leaf, indices, axis=1, mode="clip"), batch)
+    carry = jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis=0, mode="clip"), batch.carry)
+    return batch._replace(carry=carry, mask=batch.mask & exists)
+
+
+def single_steps(batch: Batch) -> Batch:
+    """Makes each step a window of its own: [T, N, ...] becomes [1, T * N, ...]. The batch must have no carry."""
+    return _map_over_steps(lambda leaf: leaf.reshape(1, -1, *leaf.shape[2:]), batch)
+
+
+def _map_over_steps(function: Callable[[Array], Array], batch: Batch) -> Batch:
+    """Applies a function to every array whose first axis is time, and drops the probabilities."""
+    return jax.tree.map(function, batch._replace(carry=(), probability=()))._replace(carry=batch.carry)

@@ -1,0 +1,86 @@
+"""The networks of PPO and IMPALA: a distribution over actions and a value for each state, with or without memory."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+from rltoolkit.networks.distributions import policy_head
+from rltoolkit.networks.passes import auxiliary
+from rltoolkit.networks.recurrent import gru, over_time
+from rltoolkit.networks.torsos import ImageNetwork, Torso, default_torso, is_image
+from rltoolkit.specs import Array, Tree
+
+Carry = tuple[Array, ...]
+
+
+class ActorCritic(NamedTuple):
+    """An actor and a critic in one function.
+
+    Attributes:
+        unroll: A Haiku function from observations [T, N, ...], step types [T, N] and a carry, to the parameters
+            of an `ActionDistribution`, values [T, N] and the next carry.
+        action_specs: The `actions` of the spec that the networks were made for.
+        carry_sizes: The carry is a tuple of arrays [N, size], one for each of these.
+    """
+
+    unroll: Callable[[Tree, Array, Carry], tuple[Tree, Array, Carry]]
+    action_specs: Tree
+    carry_sizes: tuple[int, ...] = ()
+
+    def initial_carry(self, batch_size: int) -> Carry:
+        """Zeros: the memory at the start of an episode."""
+        return tuple(jnp.zeros((batch_size, size)) for size in self.carry_sizes)
+
+
+def default_actor_critic(
+    observation_specs: Tree,
+    action_specs: Tree,
+    torso: Torso | None = None,
+    *,
+    hidden_sizes: Sequence[int],
+    activation: str | None = None,
+    image_network: ImageNetwork = "nature",
+    shared_torso: bool | None = None,
+    recurrent_size: int | None = None,
+    initial_std: float = 1.0,
+    auxiliary_head: Callable[[Array], Tree] = lambda features: None,
+) -> ActorCritic:
+    """A torso, perhaps a GRU, and then a linear head, for the actor and for the critic.
+
+    Args:
+        observation_specs: Of what the networks are given, after any normalisation.
+        action_specs: Any tree of discrete and continuous actions.
+        torso: None: `default_torso`, built from the next three arguments.
+        hidden_sizes: The widths of its dense layers.
+        activation: The name of a function in `jax.nn`. None: relu if there is an image, else tanh.
+        image_network: Its convolutions.
+        shared_torso: Whether the actor and the critic share the torso and the GRU. None: only if there is an image.
+        recurrent_size: The GRU's width. None: there is no GRU.
+        initial_std: The standard deviation of continuous actions at the start.
+        auxiliary_head: A Haiku function of the actor's features [T, N, F]; see `auxiliary`.
+    """
+    has_image = any(is_image(spec) for spec in jax.tree.leaves(observation_specs))
+    shared = has_image if shared_torso is None else shared_torso
+    towers = ("shared",) if shared else ("actor", "critic")
+    activate = getattr(jax.nn, activation or ("relu" if has_image else "tanh"))
+    encode = torso or default_torso(
+        observation_specs, hidden_sizes, activate, image_network=image_network, image_activation=activate
+    )
+
+    def unroll(observation: Tree, step_type: Array, carry: Carry) -> tuple[Tree, Array, Carry]:
+        features, next_carry = [], list(carry)
+        for index, name in enumerate(towers):
+            with hk.name_scope(name):
+                features.append(over_time(encode, observation))
+                if recurrent_size:
+                    features[index], next_carry[index] = gru(features[index], step_type, carry[index])
+        actor_features, critic_features = features[0], features[-1]
+        parameters = over_time(lambda x: policy_head(x, action_specs, initial_std), actor_features)
+        value = over_time(hk.Linear(1, name="value"), critic_features)[..., 0]
+        auxiliary(auxiliary_head, actor_features)
+        return parameters, value, tuple(next_carry)
+
+    return ActorCritic(unroll, action_specs, (recurrent_size,) * len(towers) if recurrent_size else ())
