@@ -60,10 +60,11 @@ def compare(results: dict, row: Row) -> tuple[Summary, float]:
 
 
 def tables(results: dict, rows: dict[str, Row]) -> dict[str, str]:
-    """Markdown, by title."""
+    """Markdown, by title. A figure stands in the first row that needs it, and later rows name that row."""
     found, rows = {}, {name: row for name, row in rows.items() if _was_run(results, row.ours)}
+    first_rows: dict[tuple[str, str], str] = {}
     for title, group in itertools.groupby(rows.items(), lambda item: item[1].table):
-        found[title] = _table([{"": name, **_cells(results, row)} for name, row in group])
+        found[title] = _table([{"": name, **_cells(results, name, row, first_rows)} for name, row in group])
     if results["limits"]:
         found["Limits"] = _table(
             [
@@ -87,29 +88,38 @@ def _was_run(results: dict, sides: list[Side]) -> bool:
     return all(key(side, best_mode(results, side)) in results["runs"] for side in sides)
 
 
-def _cells(results: dict, row: Row) -> dict[str, str]:
+def _cells(results: dict, name: str, row: Row, first_rows: dict[tuple[str, str], str]) -> dict[str, str]:
+    def first_row(side: Summary) -> str:
+        return first_rows.setdefault((key(side.side, side.mode), row.figure), name)
+
+    def shown(side: Summary) -> str:
+        return str(side) if first_row(side) == name else f"as in *{first_row(side)}*"
+
     ours, other = best(results, row.ours, row.figure), None
     unit = "steps/s" if row.figure == "steps_per_second" else "seconds"
-    cells, verdict = {unit: str(ours), "against": "not measured", "ratio": ""}, ""
+    cells, verdict = {unit: shown(ours), "against": "not measured", "ratio": ""}, ""
     if _was_run(results, row.others):
         other, ratio = compare(results, row)
-        name = "" if other.side.toolkit == "rltoolkit" else f"{other.side.toolkit} "
-        cells |= {"against": f"{name}{other}", "ratio": f"{ratio:.2f}"}
+        toolkit = "" if other.side.toolkit == "rltoolkit" else f"{other.side.toolkit} "
+        cells |= {"against": toolkit + shown(other), "ratio": f"{ratio:.2f}"}
         verdict = ", met" if row.target and ratio >= row.target else ", **missed**"
     if row.target:
         cells["target"] = f"{row.target:g}{verdict}"
-    if row.has_limit and ours.side.workload in results["limits"]:
+    if row.has_limit and ours.side.workload in results["limits"] and first_row(ours) == name:
         # A small network in one process runs on one core.
         one_core = "num_actors" not in MODES[ours.mode] and WORKLOADS[ours.side.workload]["env"] == "CartPole-v1"
         limit = (1 if one_core else results["cores"]) * 1e6 / sum(results["limits"][ours.side.workload].values())
         cells |= {"limit": f"{limit:,.0f}", "share": f"{ours.median / limit:.0%}"}
     if unit == "steps/s":
-        cells["GB"] = " / ".join(f"{side.memory_gb:.2f}" for side in (ours, other) if side)
+        cells["GB"] = " / ".join(
+            f"{side.memory_gb:.2f}" if first_row(side) == name else "–" for side in (ours, other) if side
+        )
     return cells
 
 
 def _table(rows: list[dict[str, str]]) -> str:
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *[row.values() for row in rows]]
+    columns = list(rows[0])
+    lines = [columns, ["---"] * len(columns), *[[row.get(column, "") for column in columns] for row in rows]]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
