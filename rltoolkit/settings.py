@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rltoolkit.core.protocol import Agent
 from rltoolkit.fields import Checked, param
+from rltoolkit.replay.backends import BackendName
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -20,7 +21,7 @@ class Settings(Checked):
         "the factory makes a vector env of a fixed size.",
         low=1,
     )
-    replay: Literal["embedded", "reverb"] | None = param(
+    replay: BackendName | None = param(
         None, "What stores the experience. None: Reverb for a distributed run on one machine, else embedded."
     )
     eval_every: int = param(0, "Env steps between evaluations. 0: evaluate only at the end.", low=0)

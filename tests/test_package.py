@@ -23,16 +23,6 @@ LAYERS += [
     "specs",
     "system",
 ]
-# These still import from a layer above them.
-TANGLED = {
-    "nodes/actor",
-    "nodes/evaluator",
-    "nodes/graph",
-    "nodes/inference",
-    "nodes/learner",
-    "population/seating",
-    "population/selection",
-}
 
 ROOMS = {
     "reverb": "replay/reverb",
@@ -64,7 +54,7 @@ def test_imports_point_down_the_layers_and_heavy_ones_stay_in_their_rooms():
             if upward or not str(name).startswith(ROOMS.get(package, "")):
                 faults.append(f"{name} imports {imported}")
     assert len(SOURCES) > 50
-    assert {fault.split()[0] for fault in faults} == TANGLED, faults
+    assert not faults
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ def describe_graph(
     num_actors: int | None = None,
     *,
     output: str | os.PathLike[str] | None = None,
-    launcher: Literal["launchpad", "processes", "ray"] | None = None,
+    launcher: launchers.LauncherName | None = None,
     ray_address: str | None = None,
     lp_launch_type: Literal["local_mp", "local_mt"] = "local_mp",
 ) -> str:
@@ -38,7 +38,7 @@ def describe_graph(
         chosen = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
         # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
         plan = preflight.make_plan(config, chosen, num_actors, on_cluster=True)
-    graph, title = make_graph(config, plan), plan.title.removesuffix(f" in {plan.workdir}")
+    graph, title = make_graph(config._code(), plan), plan.title.removesuffix(f" in {plan.workdir}")
     if output is not None:
         with output_files.named(output, [*output_files.PICTURES, ".dot"]) as file:
             if file.partial.suffix == ".dot":

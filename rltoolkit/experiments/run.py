@@ -11,7 +11,6 @@ from rltoolkit.experiments import launchers, preflight, session
 from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch import one_process, portable, supervisor
 from rltoolkit.launch.graph import Graph
-from rltoolkit.launch.ray import connection
 from rltoolkit.monitoring.display import Display
 from rltoolkit.nodes.graph import make_graph
 from rltoolkit.nodes.plan import LOCAL, Plan
@@ -37,8 +36,8 @@ def run_experiment(config: ExperimentConfig, *, overwrite: bool = False, quiet: 
     with _guarded() as stack, settings.for_run():
         config, plan = _plan(config, overwrite, LOCAL)
         plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
-        with session.native_output(plan, hide=plan.replay == "reverb"):
-            one_process.run(make_graph(config, plan), interruption, display.watch)
+        with session.native_output(plan, hide=plan.backend.has_server):
+            one_process.run(_graph(config, plan), interruption, display.watch)
         result = session.result(plan)
     return session.conclude(result, interruption, display)
 
@@ -47,7 +46,7 @@ def run_distributed(
     config: ExperimentConfig,
     num_actors: int = 2,
     *,
-    launcher: Literal["launchpad", "processes", "ray"] | None = None,
+    launcher: launchers.LauncherName | None = None,
     ray_address: str | None = None,
     lp_launch_type: Literal["local_mp", "local_mt"] = "local_mp",
     overwrite: bool = False,
@@ -68,25 +67,18 @@ def run_distributed(
     Raises:
         As `run_experiment` does, but a node's exception becomes a RunError that holds its traceback.
     """
-    chosen = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
-    on_ray, in_threads = chosen == "ray", lp_launch_type == "local_mt"
-    if on_ray:
-        connection.require(ray_address)
-    if not in_threads:
+    name = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
+    chosen = launchers.LAUNCHERS[name](ray_address, lp_launch_type)
+    if lp_launch_type == "local_mp":
         portable.check(config)
     with _guarded() as stack:
-        if on_ray:
-            config, plan = _plan(config, overwrite, chosen, num_actors, bool(ray_address) or connection.is_connected())
-            make_workers = launchers.on_ray(make_graph(config, plan), plan, ray_address, stack)
-        else:
-            make_workers = launchers.on_this_machine(chosen, lp_launch_type, stack)
-            config, plan = _plan(config, overwrite, chosen, num_actors)
-        if in_threads:
-            launchers.check_threads(plan)
+        chosen.prepare(stack)
+        config, plan = _plan(config, overwrite, name, num_actors, chosen.on_cluster)
+        chosen.admit(_graph(config, plan), config.startup_timeout, stack)
         plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
-        graph, logs = make_graph(config, plan), plan.workdir / folders.LOGS
-        with session.native_output(plan, hide=on_ray or in_threads):
-            result = _supervise(plan, graph, make_workers(graph, logs, display.notice), interruption, display)
+        graph, logs = _graph(config, plan), plan.workdir / folders.LOGS
+        with session.native_output(plan, hide=chosen.shares_stderr):
+            result = _supervise(plan, graph, chosen.workers(graph, logs, display.notice), interruption, display)
     return session.conclude(result, interruption, display)
 
 
@@ -108,18 +100,18 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
         if in_processes:
             portable.check(config)
         else:
-            launchers.check_threads(checked)
+            launchers.check_threads(_graph(config, checked))
         with _guarded(), session.hold(config, checked, overwrite, quiet=True) as (plan, interruption, display):
-            graph = make_graph(config, plan)
+            graph = _graph(config, plan)
             graph = dataclasses.replace(graph, limits=dataclasses.replace(graph.limits, max_restarts=0))
             _supervise(plan, graph, make_workers(graph, interruption), interruption, display)
 
-    return launchpad.make_program(make_graph(config, checked), supervise)
+    return launchpad.make_program(_graph(config, checked), supervise)
 
 
 @contextlib.contextmanager
 def _guarded() -> Iterator[contextlib.ExitStack]:
-    """Within it no closed output is an error, and after it no process or temporary file of the run is left."""
+    """In it, printing to a closed pipe is harmless. After it, no process or temporary file of the run is left."""
     with streams.guard(), janitor.guard(), machine.variables(machine.shared_gpu()), contextlib.ExitStack() as stack:
         yield stack
 
@@ -130,6 +122,10 @@ def _plan(
     config, resumed = session.as_recorded(config, overwrite)
     with janitor.adopting():  # the checks make envs
         return config, preflight.make_plan(config, launcher, num_actors, on_cluster, resumed)
+
+
+def _graph(config: ExperimentConfig, plan: Plan) -> Graph:
+    return make_graph(config._code(), plan, config.logger_factories)
 
 
 def _supervise(

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import tree
 
+from rltoolkit import population
 from rltoolkit.agents import Agent, registry
 from rltoolkit.core.actor import Actor
 from rltoolkit.core.model import Model, NetworkFactory
@@ -16,7 +17,6 @@ from rltoolkit.core.xla import settings
 from rltoolkit.environments import fitting, masks
 from rltoolkit.errors import InputError
 from rltoolkit.nodes import evaluation
-from rltoolkit.population.rules import REWARD
 from rltoolkit.run_folder import checkpoints, folders, network_probe, records
 from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
 
@@ -24,8 +24,9 @@ from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
 class Policy:
     """Acts in one env as the evaluator does: `policy(observation) -> action`, in the env's own spaces."""
 
-    def __init__(self, model: Model, parameters: Tree, env_steps: int, progress: float, seed: int) -> None:
-        self._model, self._parameters, self._progress = model, parameters, (env_steps, progress)
+    def __init__(self, model: Model, parameters: Tree, progress: tuple[int, float, int], seed: int) -> None:
+        """`progress` holds the env steps, the share of the run, and the updates at which it was saved."""
+        self._model, self._parameters, self._progress = model, parameters, progress
         self._actor = self._batched(1, seed)
         self._step_type = FIRST
 
@@ -100,7 +101,7 @@ def load_policy(
             f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
             "and only the last checkpoint holds them all."
         )
-    tuned = [name for name in record["tuned"] if not name.startswith(REWARD)]
+    tuned = population.agent_hyperparameters(record["tuned"])
     agent = records.as_recorded(agent or _rebuild_agent(record), record["agent"])
     records.check_agent(record, agent)
     agent = evaluation.in_mode(agent, saved.counters.get("eval_mode"))  # as its evaluation reported
@@ -116,7 +117,10 @@ def load_policy(
     network_probe.check(agent, model.env_spec, network_factory, record)
     steps = saved.counters["actor_steps"]
     parameters = from_named_arrays(model.policy_shapes, arrays)
-    return Policy(model, parameters, steps // members, min(1.0, steps / record["max_num_actor_steps"]), seed)
+    own = saved.counters["players"][member] if checkpoint == "last" else saved.counters
+    updates = own.get("learner_steps", 0)  # format 1 did not store them with a best policy
+    progress = steps // members, min(1.0, steps / record["max_num_actor_steps"]), updates
+    return Policy(model, parameters, progress, seed)
 
 
 def _rebuild_agent(record: dict[str, Any]) -> Agent:

@@ -11,8 +11,10 @@ from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch import supervisor
 from rltoolkit.monitoring import loggers
 from rltoolkit.monitoring.display import Display
-from rltoolkit.nodes.coordinator.ledger import Ledger
-from rltoolkit.nodes.plan import LOCAL, Plan
+from rltoolkit.nodes import graph, table_rules
+from rltoolkit.nodes.coordinator import restored
+from rltoolkit.nodes.coordinator.metrics import Metrics
+from rltoolkit.nodes.plan import Plan
 from rltoolkit.run_folder import agent_values, checkpoints, files, folders, inventory, launches, lock, records
 from rltoolkit.run_folder.counters import Counters
 from rltoolkit.run_folder.folders import Result
@@ -53,12 +55,12 @@ def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
     if old["format_version"] == 1:  # which may hold a secret in clear
         old["launches"][0]["values"]["agent"] = agent_values.in_todays_form(old["agent"], config.agent)
     series = checkpoints.Series(plan.workdir, old["run_id"])
-    newest = series.newest(lambda warning: None, checkpoints.needed_to_resume(plan.saves_replay))
-    steps = Counters.of(newest, plan.rules.players).actor_steps
+    newest = series.newest(lambda warning: None, restored.needed_parts(plan))
+    steps = Counters.of(newest).actor_steps
     earlier, launch = launches.up_to(old["launches"], steps), _launch(plan, steps)
     history = {"run_id": old["run_id"], "launches": [*earlier, launch], "probe": old["probe"]}
     notices, is_repeat = [f"Changed {change}" for change in changes], folders.is_repeat(plan.workdir, launch)
-    needed = steps + plan.steps_to_refill
+    needed = steps + table_rules.of(plan).steps_to_refill
     if earlier and plan.settings.max_num_actor_steps < needed:
         records.check_repeat(earlier[-1]["values"], launch["values"], steps, needed)
     if earlier and not launches.has_steps_to_take(launch):
@@ -91,22 +93,17 @@ def _launch(plan: Plan, step: int) -> launches.Launch:
 
 def _outputs(plan: Plan) -> list[pathlib.Path]:
     """The files with fixed names that the coordinator will write."""
-    names = [folders.CONFIG, folders.METRICS, folders.SUMMARY]
-    if plan.rules.members > 1:
-        names.append(folders.POPULATION)
+    names = [folders.CONFIG, folders.METRICS, folders.SUMMARY, *plan.population.log_files()]
     if "csv" in plan.settings.loggers:
         names.append(loggers.CSV_FILE)
     return [plan.workdir / name for name in names]
 
 
 def _node_logs(plan: Plan) -> list[pathlib.Path]:
-    if plan.launcher == LOCAL:
-        names = ["native"] if plan.replay == "reverb" else []
-    else:
-        names = ["native", "coordinator", "replay", "learner", "evaluator", "inference"]
-        names += [f"replay_{index}" for index in range(1, plan.replay_shards)]
-        names += [f"learner_{index}" for index in range(1, plan.num_learners)]
-        names += [f"actor_{index}" for index in range(plan.num_actors)]
+    names = ["native"] if plan.distributed or plan.backend.has_server else []
+    if plan.distributed:
+        names += ["coordinator", "evaluator", "inference", *[f"actor_{index}" for index in range(plan.num_actors)]]
+        names += graph.numbered("replay", plan.replay_shards) + graph.numbered("learner", plan.num_learners)
     return [plan.workdir / folders.LOGS / f"{name}.log" for name in names]
 
 
@@ -128,11 +125,13 @@ def hold(
 
 
 def native_output(plan: Plan, hide: bool) -> contextlib.AbstractContextManager[None]:
+    """With `hide`, what native libraries print goes to a log and not to the terminal."""
     log = plan.workdir / folders.LOGS / "native.log"
     return native_stderr_to(log) if hide else contextlib.nullcontext()
 
 
 def conclude(result: Result, interruption: signals.Interruption, display: Display) -> Result:
+    """Prints how the run ended, and then raises the signal that stopped it, if one did."""
     display.conclude(result.summary)
     interruption.reraise()
     return result
@@ -165,11 +164,11 @@ def amend_summary(plan: Plan, ending: supervisor.Ending, started_from: int) -> N
 
 
 def saved_counters(plan: Plan) -> Counters:
-    whole = checkpoints.Series(plan.workdir, plan.record["run_id"]).whole(
-        checkpoints.needed_to_resume(plan.saves_replay)
-    )
-    return Counters.of(next(whole, None), plan.rules.players)
+    """Those of the newest checkpoint that the run could resume from."""
+    whole = checkpoints.Series(plan.workdir, plan.record["run_id"]).whole(restored.needed_parts(plan))
+    return Counters.of(next(whole, None), plan.population.players)
 
 
 def _stand_in_summary(plan: Plan, status: str, error: str | None) -> dict[str, Any]:
-    return Ledger(plan, saved_counters(plan)).summary(status, error)
+    """For a launch whose coordinator wrote none."""
+    return Metrics(plan, saved_counters(plan)).summary(status, error)

@@ -3,10 +3,14 @@
 import dataclasses
 import enum
 from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar, cast
+
+N = TypeVar("N", bound="Node")
 
 
 class Status(enum.Enum):
+    """What a node's step has done."""
+
     WORKED = "worked"
     WORKING = "working"  # on a task that the next step continues; one process runs no other node meanwhile
     DONE = "done"
@@ -30,21 +34,36 @@ class Node(Protocol):
         """Frees what the node holds."""
 
 
-class Leader(Node, Protocol):
-    """The node whose end is the end of the run."""
+class Leader(Protocol):
+    """What a launcher calls on the first node of a graph, whose end is the end of the run."""
 
-    def stop(self, status: str, error: str | None = None, save: bool = True) -> None:
-        """Asks it to end the run as `interrupted` or `failed`, and whether to save the other nodes' state."""
+    def stop(self, status: str, error: str | None = None, save: bool = True, /) -> None:
+        """Asks it to end the run as `interrupted` or `failed`, and says whether to save the other nodes' state."""
 
-    def leave(self, name: str) -> None:
+    def leave(self, name: str, /) -> None:
         """Tells it that a replaceable node has been stopped, and may be away for long."""
+
+    def progress(self) -> object:
+        """Where the run stands. The launcher only passes this on, to `Watch`."""
+
+
+class Watch(Protocol):
+    """Shows a run's progress. A launcher calls it often, and once with `final` when the leader is done."""
+
+    def __call__(self, leader: Leader, /, final: bool = False) -> None: ...
 
 
 @dataclasses.dataclass(frozen=True)
-class Handle:
-    """Stands for a node among another node's arguments. A launcher replaces it with something to call."""
-
+class _Handle:
     name: str
+
+
+def handle(kind: type[N], name: str) -> N:
+    """Stands for the named node among another node's arguments. A launcher replaces it with something to call.
+
+    To a type checker it is the node itself, so the checker sees whether the node has what its callers need.
+    """
+    return cast(N, _Handle(name))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,7 +84,7 @@ class NodeSpec:
         name: Unique, such as `actor_0`.
         group: What the node is one of, such as `actor`.
         constructor: Called with `arguments` in the node's own process.
-        arguments: Any of them may be a `Handle`, or a list of them.
+        arguments: Any of them may be a `handle`, or a list of them.
         replaceable: It holds no state that others need, so it can be restarted alone. The processes that it starts
             are its simulators, and end with it.
         environment: Variables for its process.
@@ -82,13 +101,17 @@ class NodeSpec:
 
     @property
     def peers(self) -> list[str]:
-        return [h.name for a in self.arguments for h in (a if isinstance(a, list) else [a]) if isinstance(h, Handle)]
+        """The nodes that it calls."""
+        lists = [argument if isinstance(argument, list) else [argument] for argument in self.arguments]
+        return [each.name for items in lists for each in items if isinstance(each, _Handle)]
 
-    def build(self, connect: Callable[[str], Any]) -> Node:
+    def build(self, connect: Callable[[str], object]) -> Node:
+        """`connect` gives the object through which the named peer is called."""
+
         def resolve(argument: Any) -> Any:
             if isinstance(argument, list):
                 return [resolve(each) for each in argument]
-            return connect(argument.name) if isinstance(argument, Handle) else argument
+            return connect(argument.name) if isinstance(argument, _Handle) else argument
 
         return self.constructor(*map(resolve, self.arguments))
 

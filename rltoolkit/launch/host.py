@@ -34,7 +34,7 @@ class Failure:
 class Health:
     """A node's answer to its supervisor."""
 
-    started: bool
+    started: bool  # whether the node has been built
     done: bool
     seconds: float  # in the current step, or in start-up
     patient: bool  # starting or compiling, so the start-up deadline applies
@@ -57,7 +57,7 @@ def request(method: str, *arguments: Any) -> bytes:
 
 
 class Proxy:
-    """Calls another node's methods. No call waits for ever."""
+    """Calls another node's methods, with arguments by position. No call waits for ever."""
 
     def __init__(self, name: str, send: Send, limits: Limits, host: "Host | None" = None) -> None:
         self._name, self._send, self._limits, self._host = name, send, limits, host
@@ -95,7 +95,7 @@ class Proxy:
 
 
 class Host:
-    """Outlives its node's success or failure, so that the supervisor can ask which it was."""
+    """Builds one node, steps it and answers calls to it. It stays up after the node ends, to say how it ended."""
 
     def __init__(self, name: str, limits: Limits, connect: Callable[[str], Send]) -> None:
         self.calling: str | None = None

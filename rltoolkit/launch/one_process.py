@@ -3,39 +3,38 @@
 import contextlib
 import signal
 import time
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from rltoolkit.errors import RunError
-from rltoolkit.launch.graph import Graph, Node, Status, Waiting, describe_deadlock
+from rltoolkit.launch.graph import Graph, Leader, Node, Status, Waiting, Watch, describe_deadlock
 from rltoolkit.launch.host import describe_exception
 from rltoolkit.launch.watchdog import Watchdog
 from rltoolkit.system import clock, janitor
 from rltoolkit.system.signals import Interruption
 
 
-class _Later:
-    """A node that is not built yet."""
+class _NotYetBuilt:
+    """Stands for a peer that is built later than the node that calls it."""
 
-    def __init__(self, nodes: dict[str, Any], name: str) -> None:
+    def __init__(self, nodes: dict[str, Node], name: str) -> None:
         self._nodes, self._name = nodes, name
 
     def __getattr__(self, method: str) -> Any:
         return getattr(self._nodes[self._name], method)
 
 
-def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) -> None:
+def run(graph: Graph, interruption: Interruption, watch: Watch) -> None:
     """Runs until the leader is done, and calls `watch(leader)` after each round.
 
     Nothing is restarted. An exception reaches the caller as it is, after the leader has recorded it.
     """
-    nodes: dict[str, Any] = {}
+    nodes: dict[str, Node] = {}
 
     def end(status: str, error: str | None) -> None:
         if leader := nodes.get(graph.leader):
             save = len(nodes) == len(graph.nodes) and watchdog.node != graph.leader
             watchdog.starting("The final checkpoint")
-            leader.stop(status, error, save)
+            cast(Leader, leader).stop(status, error, save)
             while _step(leader, interruption, is_leader=True) is not Status.DONE:
                 time.sleep(0.001)
 
@@ -54,10 +53,10 @@ def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) ->
                     return end("interrupted", None)
                 watchdog.starting(spec.name)
                 with janitor.adopting() if spec.replaceable else contextlib.nullcontext():
-                    nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _Later(nodes, name))
+                    nodes[spec.name] = spec.build(lambda name: nodes.get(name) or _NotYetBuilt(nodes, name))
                 stack.callback(close, spec.name)
             _step_until_done(graph, nodes, interruption, watch, watchdog)
-            return watch(nodes[graph.leader], final=True)
+            return watch(cast(Leader, nodes[graph.leader]), final=True)
         except (Exception, SystemExit) as error:
             report = describe_exception(watchdog.node, error)
             if interruption.number and nodes and watchdog.node != graph.leader:  # the signal killed a simulator
@@ -70,12 +69,12 @@ def run(graph: Graph, interruption: Interruption, watch: Callable[..., None]) ->
 
 def _step_until_done(
     graph: Graph,
-    nodes: dict[str, Any],
+    nodes: dict[str, Node],
     interruption: Interruption,
-    watch: Callable[..., None],
+    watch: Watch,
     watchdog: Watchdog,
 ) -> None:
-    leader, running = nodes[graph.leader], dict(nodes)
+    leader, running = cast(Leader, nodes[graph.leader]), dict(nodes)
     last_work = clock.now()
     while graph.leader in running:
         waits = {}
@@ -85,7 +84,7 @@ def _step_until_done(
                 if interruption.number:
                     leader.stop("interrupted")
                 watchdog.stepping(name)
-                status = _step(node, interruption, is_leader=node is leader)
+                status = _step(node, interruption, is_leader=name == graph.leader)
                 watch(leader)
             if isinstance(status, Waiting):
                 waits[name] = status.reason

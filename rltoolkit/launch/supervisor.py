@@ -4,13 +4,14 @@ import collections
 import concurrent.futures
 import contextlib
 import dataclasses
+import functools
 import pickle
 import signal
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
-from rltoolkit.launch.graph import Graph, NodeSpec, describe_deadlock
+from rltoolkit.launch.graph import Graph, Leader, NodeSpec, Watch, describe_deadlock
 from rltoolkit.launch.host import Failure, Health, request
 from rltoolkit.launch.watchdog import describe_hang
 from rltoolkit.system import clock
@@ -76,6 +77,16 @@ class _Watch:
         return bool(self.health and self.health.done)
 
 
+class _Calls:
+    """Turns `calls.method(...)` into `call("method", ...)`."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self._call = call
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return functools.partial(self._call, method)
+
+
 class Supervisor:
     """A replaceable node is restarted alone. For any other, the whole graph is, and it restores its own state."""
 
@@ -84,11 +95,12 @@ class Supervisor:
         graph: Graph,
         workers: Workers,
         interruption: Interruption,
-        watch: Callable[..., None],
+        watch: Watch,
         notify: Callable[[str], None],
     ) -> None:
         self._graph, self._limits, self._workers = graph, graph.limits, workers
         self._interruption, self._show, self._notify = interruption, watch, notify
+        self._leader_calls = cast(Leader, _Calls(functools.partial(self._call, graph.leader)))
         self._nodes: dict[str, _Watch] = {}
         self._restarts: collections.Counter[str] = collections.Counter()
         self._faults: dict[str, list[tuple[float, Failure]]] = collections.defaultdict(list)
@@ -111,10 +123,6 @@ class Supervisor:
             elif deadlock := self._find_deadlock():
                 return self._end("failed", deadlock)
         return self._ending(None)
-
-    def progress(self) -> Any:
-        """The leader's, for the display."""
-        return self._call(self._graph.leader, "progress")
 
     @property
     def _leader(self) -> _Watch:
@@ -154,7 +162,7 @@ class Supervisor:
                 self._interruption.number = self._interruption.number or signal.SIGINT
         if self._leader.started and not self._is_silent(self._leader):
             with contextlib.suppress(TimeoutError):
-                self._show(self)
+                self._show(self._leader_calls)
 
     def _ask_for_health(self) -> None:
         """After a tick, asks the nodes whose turn it is, and gives them a moment to answer."""
@@ -232,7 +240,7 @@ class Supervisor:
             return failure
         if spec.replaceable:
             with contextlib.suppress(TimeoutError):
-                self._call(self._graph.leader, "leave", spec.name)
+                self._leader_calls.leave(spec.name)
         self._restarts[spec.group if spec.replaceable else GRAPH] += 1
         self._notify(f"{failure.text}\nRestarting {spec.name if spec.replaceable else 'from the last checkpoint'}.")
         self._start(specs)
@@ -252,7 +260,7 @@ class Supervisor:
                 break
             if told != lost:
                 with contextlib.suppress(TimeoutError):
-                    self._call(self._graph.leader, "stop", status, failure and failure.text, not lost)
+                    self._leader_calls.stop(status, failure.text if failure else None, not lost)
                     told = lost
             self._poll()
         return self._ending(failure or (self._leader.health and self._leader.health.failure) or None)
@@ -269,5 +277,5 @@ class Supervisor:
     def _ending(self, failure: Failure | None) -> Ending:
         if self._leader.done:
             with contextlib.suppress(TimeoutError):
-                self._show(self, final=True)
+                self._show(self._leader_calls, final=True)
         return Ending(failure, self._leader.done, self._restarts)

@@ -13,7 +13,7 @@ from rltoolkit.system import streams
 _LINE_SECONDS, _LIVE_SECONDS, _RATE_SECONDS = 5.0, 0.2, 15.0
 
 
-class Ruling(NamedTuple):
+class MemberRow(NamedTuple):
     """What a population's selection did with one member."""
 
     period: int
@@ -37,7 +37,7 @@ class Progress(NamedTuple):
     policy_lag: int
     phase: str
     notices: tuple[str, ...]  # all so far
-    rulings: tuple[Ruling, ...] = ()  # of the latest periods
+    member_rows: tuple[MemberRow, ...] = ()  # of the latest periods
 
 
 class Display:
@@ -76,7 +76,7 @@ class Display:
         if self._live:
             self._live.update(_panel(progress, figures), refresh=True)
             return
-        self._print_rulings(progress.rulings)
+        self._print_members(progress.member_rows)
         if now - self._printed_at >= _LINE_SECONDS:
             self._printed_at = now
             count = f"step {progress.steps:,} of {progress.total_steps:,}"
@@ -120,12 +120,12 @@ class Display:
         if cut_off := summary.get("eval_cut_off"):
             self._print(f"  {describe_cut_off(cut_off, len(returns))}")
 
-    def _print_rulings(self, rulings: tuple[Ruling, ...]) -> None:
-        for ruling in rulings:
-            if ruling.period > self._period:
-                cells = [f"{name} {value}" for name, value in ruling.cells().items()]
-                self._print("  ".join([f"period {ruling.period}", *cells]))
-        self._period = rulings[-1].period if rulings else -1
+    def _print_members(self, rows: tuple[MemberRow, ...]) -> None:
+        for row in rows:
+            if row.period > self._period:
+                cells = [f"{name} {value}" for name, value in row.cells().items()]
+                self._print("  ".join([f"period {row.period}", *cells]))
+        self._period = rows[-1].period if rows else -1
 
     def _figures(self, progress: Progress, now: float) -> dict[str, str]:
         history = self._history
@@ -163,7 +163,7 @@ def _panel(progress: Progress, figures: dict[str, str]) -> Any:
     bar.add_row(progress.phase, ProgressBar(progress.total_steps, progress.steps, width=40), count)
     table = Table(*figures, box=None, header_style="dim", padding=(0, 3, 0, 0))
     table.add_row(*figures.values(), style="bold")
-    latest = [ruling.cells() for ruling in progress.rulings if ruling.period == progress.rulings[-1].period]
+    latest = [row.cells() for row in progress.member_rows if row.period == progress.member_rows[-1].period]
     if not latest:
         return Group(bar, table)
     members = Table(*latest[0], box=None, header_style="dim", padding=(0, 2, 0, 0))

@@ -4,12 +4,13 @@ import math
 import statistics
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from rltoolkit.adders.validation import Order, step_contents
-from rltoolkit.core.addon import with_values
+from rltoolkit.core import addon
+from rltoolkit.core.protocol import Agent
 from rltoolkit.environment_loop import BatchedActor
 from rltoolkit.environments import BatchedEnvironment
 from rltoolkit.environments.games import Game, Games
@@ -19,16 +20,16 @@ from rltoolkit.specs import Step
 GREEDY, SAMPLED = "greedy", "sampled"
 
 
-def modes(agent: Any) -> list[str | None]:
+def modes(agent: Agent) -> list[str | None]:
     """An agent whose `greedy_evaluation` is None plays both ways. Any other has one way, which needs no name."""
     return [GREEDY, SAMPLED] if getattr(agent, "greedy_evaluation", True) is None else [None]
 
 
-def in_mode(agent: Any, mode: str | None) -> Any:
+def in_mode(agent: Agent, mode: str | None) -> Agent:
     """The agent as it acts in this mode. A `greedy_evaluation` that the user has set holds."""
     if mode is None or mode not in modes(agent):
         return agent
-    return with_values(agent, {"greedy_evaluation": mode == GREEDY})
+    return addon.with_values(agent, {"greedy_evaluation": mode == GREEDY})
 
 
 def better_mode(scores: Mapping[str | None, Score]) -> str | None:
@@ -40,8 +41,8 @@ def better_mode(scores: Mapping[str | None, Score]) -> str | None:
     return SAMPLED if statistics.fmean(sampled) - statistics.fmean(greedy) > 2 * error else GREEDY
 
 
-class Played(NamedTuple):
-    """An episode. In a multi-agent env it is a whole game, and both numbers are means over the seats."""
+class EvaluatedEpisode(NamedTuple):
+    """In a multi-agent env it is a whole game, and both numbers are means over the seats."""
 
     episode_return: float
     length: float
@@ -59,11 +60,11 @@ class Evaluation:
     """
 
     def __init__(self, env: BatchedEnvironment, actor: BatchedActor, num_episodes: int, max_steps: int) -> None:
-        self.episodes: list[Played] = []
+        self.episodes: list[EvaluatedEpisode] = []
         self.cut_off = 0
         self._env, self._actor, self._max_steps = env, actor, max_steps
         count = env.num_envs // env.seats
-        self._owed = [(num_episodes + count - 1 - index) // count for index in range(count)]
+        self._episodes_left = [(num_episodes + count - 1 - index) // count for index in range(count)]
         self._playing: set[int] = set()  # the envs whose present episode counts
         self._contents = step_contents(env.spec.observations, env.num_envs)
         self._step: Step  # the latest
@@ -71,7 +72,7 @@ class Evaluation:
     def advance(self, seconds: float = math.inf) -> bool:
         """Steps for about this long, and returns whether the evaluation is complete."""
         deadline = time.monotonic() + seconds
-        while any(self._owed) and time.monotonic() < deadline:
+        while any(self._episodes_left) and time.monotonic() < deadline:
             step = self._env.step(self._actor.decide(self._step).env_action) if self._playing else self._reset()
             self._step = step
             self._order.advance(self._contents.check(step)["step_type"])  # no adder sees these timesteps
@@ -83,7 +84,7 @@ class Evaluation:
                     self._count(self._games.take(index))
                     self._playing.discard(index)
                     self.cut_off += 1
-        return not any(self._owed)
+        return not any(self._episodes_left)
 
     def score(self) -> Score:
         returns, lengths = zip(*self.episodes, strict=True)
@@ -91,11 +92,11 @@ class Evaluation:
 
     def _reset(self) -> Step:
         self._games, self._order = Games(self._env.num_envs, self._env.seats), Order(self._env.num_envs)
-        self._playing = {index for index, owed in enumerate(self._owed) if owed}
+        self._playing = {index for index, left in enumerate(self._episodes_left) if left}
         return self._env.reset()
 
     def _count(self, game: Game) -> None:
-        self.episodes.append(Played(statistics.fmean(game.returns), game.length / len(game.slots)))
-        self._owed[game.number] -= 1
-        if not self._owed[game.number]:
+        self.episodes.append(EvaluatedEpisode(statistics.fmean(game.returns), game.length / len(game.slots)))
+        self._episodes_left[game.number] -= 1
+        if not self._episodes_left[game.number]:
             self._playing.remove(game.number)

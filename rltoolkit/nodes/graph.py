@@ -4,69 +4,80 @@ actor × N ──rows──▶ replay ──batches──▶ learner ──polic
     └─────────── turns and reports ───────────▶ coordinator
 """
 
-import dataclasses
+import inspect
 import os
+from collections.abc import Callable, Sequence
+from typing import ParamSpec
 
-from rltoolkit.experiments.config import ExperimentConfig
-from rltoolkit.experiments.resources import replay_bytes
-from rltoolkit.launch.graph import Graph, Handle, Needs, NodeSpec
+from rltoolkit.launch.graph import Graph, Needs, Node, NodeSpec, handle
+from rltoolkit.nodes import table_rules
 from rltoolkit.nodes.actor import ActorNode
+from rltoolkit.nodes.coordinator.history import LoggerFactory
 from rltoolkit.nodes.coordinator.node import Coordinator
 from rltoolkit.nodes.evaluator import EvaluatorNode
 from rltoolkit.nodes.inference import InferenceNode
 from rltoolkit.nodes.learner import LearnerNode
 from rltoolkit.nodes.plan import Plan, limits
 from rltoolkit.nodes.replay import ReplayNode
-from rltoolkit.system.machine import shared_gpu, usable_cores
+from rltoolkit.settings import UserCode
+from rltoolkit.system import machine
+
+P = ParamSpec("P")
 
 
-def make_graph(config: ExperimentConfig, plan: Plan) -> Graph:
-    coordinator = Handle("coordinator")
-    shards, learners = _handles("replay", plan.replay_shards), _handles("learner", plan.num_learners)
-    policies = Handle("inference") if plan.inference_node else learners[0]
+def make_graph(code: UserCode, plan: Plan, logger_factories: Sequence[LoggerFactory] = ()) -> Graph:
+    """Only the coordinator gets the logger factories, because they may hold a token."""
+    nodes = []
 
-    def node(name: str, constructor: type, *arguments: object) -> NodeSpec:
+    def add(name: str, constructor: Callable[P, Node], /, *positional: P.args, **keywords: P.kwargs) -> None:
+        arguments = inspect.signature(constructor).bind(*positional, **keywords).args
         group = name.partition("_")[0]
         replaceable = group in ("actor", "evaluator")
-        return NodeSpec(
-            name, group, constructor, arguments, replaceable, _environment(group, plan), _needs(group, plan)
-        )
+        variables, needs = _variables(group, plan), _needs(group, plan)
+        nodes.append(NodeSpec(name, group, constructor, arguments, replaceable, variables, needs))
 
-    nodes = [node("coordinator", Coordinator, plan, config.logger_factories, learners, shards)]
-    config = dataclasses.replace(config, logger_factories=())  # they may hold a token, which no other node needs
-    nodes += [node(each.name, ReplayNode, plan, i, coordinator) for i, each in enumerate(shards)]
-    nodes += [node(each.name, LearnerNode, config, plan, i, coordinator, shards) for i, each in enumerate(learners)]
-    if plan.inference_node:
-        nodes.append(node("inference", InferenceNode, config, plan, coordinator, learners[0]))
-    for i in range(plan.num_actors):
-        nodes.append(node(f"actor_{i}", ActorNode, config, plan, i, coordinator, policies, shards[i % len(shards)]))
-    if config.eval_episodes:
-        nodes.append(node("evaluator", EvaluatorNode, config, plan, coordinator, learners[0]))
-    return Graph("rltoolkit", tuple(nodes), limits(config, plan.total_envs + plan.num_envs))
+    shard_names, learner_names = numbered("replay", plan.replay_shards), numbered("learner", plan.num_learners)
+    coordinator = handle(Coordinator, "coordinator")
+    shards = [handle(ReplayNode, name) for name in shard_names]
+    learners = [handle(LearnerNode, name) for name in learner_names]
+    inference = handle(InferenceNode, "inference") if plan.inference_node else None
+
+    add("coordinator", Coordinator, plan, logger_factories, learners, shards)
+    for index, name in enumerate(shard_names):
+        add(name, ReplayNode, plan, index, coordinator)
+    for index, name in enumerate(learner_names):
+        add(name, LearnerNode, code, plan, index, coordinator, shards)
+    if inference:
+        add("inference", InferenceNode, code, plan, coordinator, learners[0])
+    for index in range(plan.num_actors):
+        learner, shard = None if inference else learners[0], shards[index % len(shards)]
+        add(f"actor_{index}", ActorNode, code, plan, index, coordinator, learner, inference, shard)
+    if plan.settings.eval_episodes:
+        add("evaluator", EvaluatorNode, code, plan, coordinator, learners[0])
+    return Graph("rltoolkit", tuple(nodes), limits(plan.settings, plan.total_envs + plan.num_envs))
 
 
-def _handles(group: str, count: int) -> list[Handle]:
-    return [Handle(f"{group}_{index}" if index else group) for index in range(count)]
+def numbered(group: str, count: int) -> list[str]:
+    """Such as `replay`, `replay_1` and `replay_2`."""
+    return [f"{group}_{index}" if index else group for index in range(count)]
 
 
-def _environment(group: str, plan: Plan) -> dict[str, str]:
-    """Only learners and the inference node take an accelerator."""
+def _variables(group: str, plan: Plan) -> dict[str, str]:
+    """Environment variables for a node's process. Only learners and the inference node take an accelerator."""
     if group not in ("learner", "inference"):
         return {**_threads(1), "JAX_PLATFORMS": "cpu"}
     if not plan.on_cluster:
-        return _threads(max(2, usable_cores() - plan.num_actors)) | shared_gpu()
+        return _threads(max(2, machine.usable_cores() - plan.num_actors)) | machine.shared_gpu()
     # The hosts' cores are not known here. Several learners that reserve no GPU might all find the same one.
     unreserved = plan.num_learners > 1 and not plan.settings.accelerators_per_learner
-    return {"JAX_PLATFORMS": "cpu"} if unreserved else shared_gpu()
+    return {"JAX_PLATFORMS": "cpu"} if unreserved else machine.shared_gpu()
 
 
 def _needs(group: str, plan: Plan) -> Needs:
     settings = plan.settings
-    if group == "replay" and not plan.table.is_queue:
-        reached = min(
-            plan.table.capacity * plan.rules.members, settings.max_num_actor_steps // plan.table.windows.stride
-        )
-        return Needs(memory=replay_bytes(plan, reached // plan.replay_shards))
+    if group == "replay":
+        memory = sum(rules.bytes_at_end() for rules in table_rules.of_all(plan).values())
+        return Needs(memory=memory // plan.replay_shards)
     return {
         "coordinator": Needs(beside_launcher=True),
         "learner": Needs(cpus=1, accelerators=settings.accelerators_per_learner),

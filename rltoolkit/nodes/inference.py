@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import threading
-from typing import Any
 
 import tree
 
@@ -10,12 +9,13 @@ from rltoolkit.arrays import take_slots
 from rltoolkit.core.model import Model, blank_step
 from rltoolkit.core.xla import settings
 from rltoolkit.environment_loop import Choice
-from rltoolkit.experiments.config import ExperimentConfig
 from rltoolkit.launch.graph import Waiting
-from rltoolkit.nodes.follower import Follower, for_all_players
 from rltoolkit.nodes.messages import Turn
+from rltoolkit.nodes.peers import CoordinatorPeer, LearnerPeer
 from rltoolkit.nodes.plan import Plan
+from rltoolkit.nodes.policies import LocalPolicy, local_policies
 from rltoolkit.seeding import seeds
+from rltoolkit.settings import UserCode
 from rltoolkit.specs import IDLE, Step
 
 
@@ -23,11 +23,11 @@ class InferenceNode:
     """It keeps every slot's carry and frames, so a request holds one observation for each slot."""
 
     @settings.for_run()
-    def __init__(self, config: ExperimentConfig, plan: Plan, coordinator: Any, learner: Any) -> None:
-        model = Model(config.agent, plan.spec, config.network_factory, plan.rules.tuned)
-        player_seeds = seeds(config.seed, "inference", coordinator.join("inference"), plan.rules.players)
-        followers = for_all_players("inference", model, plan, range(plan.num_actors), player_seeds, learner)
-        self._batchers = [_Batcher(plan, player, follower) for player, follower in enumerate(followers)]
+    def __init__(self, code: UserCode, plan: Plan, coordinator: CoordinatorPeer, learner: LearnerPeer) -> None:
+        model = Model(code.agent, plan.spec, code.network_factory, plan.population.tuned)
+        player_seeds = seeds(plan.settings.seed, "inference", coordinator.join("inference"), plan.population.players)
+        policies = local_policies("inference", model, plan, range(plan.num_actors), player_seeds, learner)
+        self._batchers = [_Batcher(plan, player, policy) for player, policy in enumerate(policies)]
 
     def step(self) -> Waiting:
         return Waiting("requests", pause=0.2)
@@ -36,15 +36,14 @@ class InferenceNode:
         """It holds nothing."""
 
     def decide(self, actor: int, player: int, step: Step, turn: Turn | None) -> tuple[int, Choice]:
-        """The policy's version, and its decision. An actor sends its turn with the first request of that turn."""
         return self._batchers[player].decide(actor, step, turn)
 
 
 class _Batcher:
-    """Runs the policy when every actor has asked, or a request has waited for the deadline. The rest are IDLE."""
+    """Runs the policy when every actor has asked, or at the deadline. The slots of late actors are then IDLE."""
 
-    def __init__(self, plan: Plan, player: int, follower: Follower) -> None:
-        self._plan, self._player, self._follower, self._lanes = plan, player, follower, plan.lanes(player)
+    def __init__(self, plan: Plan, player: int, policy: LocalPolicy) -> None:
+        self._plan, self._player, self._policy, self._lanes = plan, player, policy, plan.lanes(player)
         self._batch = blank_step(plan.spec, plan.num_actors * self._lanes)
         self._waiting: dict[int, tuple[Step, concurrent.futures.Future[tuple[int, Choice]]]] = {}
         self._changed = threading.Condition()
@@ -53,8 +52,8 @@ class _Batcher:
         answer: concurrent.futures.Future[tuple[int, Choice]] = concurrent.futures.Future()
         with self._changed:
             if turn:
-                self._follower.follow(self._player, turn)
-            if actor in self._waiting:  # from its last incarnation
+                self._policy.catch_up(self._player, turn)
+            if actor in self._waiting:  # from before it was restarted
                 self._run()
             self._waiting[actor] = step, answer
             if len(self._waiting) < self._plan.num_actors:
@@ -70,9 +69,9 @@ class _Batcher:
             for batch, own in zip(tree.flatten(self._batch), tree.flatten(step), strict=True):
                 batch[self._part(actor)] = own
         try:
-            decision = self._follower.decide(self._batch)
+            choice = self._policy.decide(self._batch)
             for actor, (_, answer) in waiting.items():
-                answer.set_result((self._follower.version, take_slots(decision, self._part(actor))))
+                answer.set_result((self._policy.version, take_slots(choice, self._part(actor))))
         except Exception as error:
             for _, answer in waiting.values():
                 answer.set_exception(error)
@@ -80,21 +79,3 @@ class _Batcher:
 
     def _part(self, actor: int) -> slice:
         return slice(actor * self._lanes, (actor + 1) * self._lanes)
-
-
-class Remote:
-    """Stands in for a `Follower` in an actor node."""
-
-    def __init__(self, inference: Any, actor: int) -> None:
-        self.version = 0
-        self._inference, self._actor = inference, actor
-        self._player = 0
-        self._news: Turn | None = None
-
-    def follow(self, player: int, turn: Turn) -> None:
-        self._player, self._news, self.version = player, turn, max(self.version, turn.players[player].version)
-
-    def decide(self, step: Step) -> Choice:
-        self.version, decision = self._inference.decide(self._actor, self._player, step, self._news)
-        self._news = None
-        return decision

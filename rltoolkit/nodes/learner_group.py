@@ -1,14 +1,14 @@
-"""Joins several learner processes, so that they add up their gradients, and lets no stranger join them."""
+"""Joins several learner processes, so that they add up their gradients. No other process can join them."""
 
 import time
-from typing import Any
 
 from rltoolkit.core import devices
+from rltoolkit.nodes.peers import CoordinatorPeer
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.system import grpc, ports, scratch
 
 
-def join(plan: Plan, index: int, coordinator: Any) -> None:
+def join(plan: Plan, index: int, coordinator: CoordinatorPeer) -> None:
     """On one machine learner i takes GPU i. On a cluster, Ray shows each learner only its own."""
     if plan.on_cluster:
         first, gpus = _first_learners_port(index, coordinator), None
@@ -18,7 +18,7 @@ def join(plan: Plan, index: int, coordinator: Any) -> None:
         devices.join_processes(first, grpc.own_address(), plan.num_learners, index, plan.settings.startup_timeout, gpus)
 
 
-def _first_learners_port(index: int, coordinator: Any) -> str:
+def _first_learners_port(index: int, coordinator: CoordinatorPeer) -> str:
     address = None
     if index == 0:
         with grpc.reserve_port() as holder:

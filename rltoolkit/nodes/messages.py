@@ -1,50 +1,51 @@
-"""What nodes tell the coordinator, and what it answers."""
+"""What the nodes send each other."""
 
-from typing import NamedTuple
+import functools
+import pickle
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from rltoolkit.launch.graph import Status, Waiting
+from rltoolkit.nodes.plan import TableId
+from rltoolkit.population import Results
 from rltoolkit.run_folder.checkpoints import Arrays
+from rltoolkit.specs import Array
 
 
-class PlayerNews(NamedTuple):
-    version: int  # the newest policy
-    max_priority: float
+class PlayerStatus(NamedTuple):
+    """What an actor needs to know of one player."""
+
+    version: int  # of its newest policy
+    updates: int  # its gradient steps so far
+    max_priority: float  # for its new windows
     reward_weights: dict[str, float]
 
 
 class Turn(NamedTuple):
-    """Leave to work, with where the run stands."""
+    """Permission for one unit of work, with the run's step counts."""
 
-    actor_steps: int  # for a learner: those that it has learned from, so that its schedules follow its own updates
-    progress: float
-    players: list[PlayerNews]
-    members: int
-    budget: int = 0  # for an actor: the most env steps to take
-    member: int = 0  # for a learner or the evaluator: whose turn it is
-
-    @property
-    def env_steps(self) -> int:
-        """One member's share of the steps, which its schedules follow."""
-        return self.actor_steps // self.members
+    # In a learner's turn these three count only the steps that it has learned from, so that its schedules do not
+    # depend on how far the actors have run ahead.
+    actor_steps: int  # of the whole run
+    env_steps: int  # one member's share of them, which schedules follow
+    progress: float  # the share of the run that is done
+    players: list[PlayerStatus]
+    max_steps: int = 0  # for an actor: the most env steps to take
+    member: int = 0  # for a learner or the evaluator: whom to train or evaluate
 
 
-class EpisodeReport(NamedTuple):
-    """A training episode."""
-
-    player: int
-    version: int  # at its start
-    episode_return: float
-    length: int
-    scalars: dict[str, float]
+Answer = Turn | Waiting | Status  # to a request for a turn. The only status is DONE
 
 
 class ActorReport(NamedTuple):
+    """What happened in an actor's turn."""
+
     steps: int
-    inserted: list[int]  # for each member
-    versions: list[int]  # that each member acted with
-    episodes: list[EpisodeReport]  # of members
-    games: list[list[EpisodeReport]]  # every seat's, where players meet
-    unseen_terms: set[str]  # keys of reward weights that its envs have never given
-    seconds: dict[str, float]
+    inserted: dict[TableId, int]  # windows that can now be sampled
+    versions: list[int]  # of the policy that each player acted with
+    results: Results
+    seconds: dict[str, float]  # by activity
 
 
 class LearnerCounts(NamedTuple):
@@ -54,17 +55,19 @@ class LearnerCounts(NamedTuple):
 
 
 class LearnerReport(NamedTuple):
+    """What happened in a learner's turn."""
+
     member: int
     counts: LearnerCounts
     metrics: dict[str, float]
-    lag: int
-    applied: list[bool]  # for each update, whether it was finite
+    lag: int  # versions since the policy that made its oldest step
+    applied: list[bool]  # False for each update that was skipped because it was not finite
     max_priority: float
-    seconds: dict[str, float]
+    seconds: dict[str, float]  # by activity
 
 
 class LearnerSnapshot(NamedTuple):
-    """Of one player."""
+    """One player's part of a checkpoint."""
 
     counts: LearnerCounts
     state: Arrays
@@ -76,11 +79,33 @@ class Score(NamedTuple):
 
     returns: list[float]
     lengths: list[float]
-    cut_off: int  # episodes that reached eval_max_steps
+    cut_off: int  # how many reached eval_max_steps
 
 
 class EvaluatorReport(NamedTuple):
+    """What happened in the evaluator's turn."""
+
     turn: Turn
-    scores: dict[str | None, Score]  # for each way in which the policy played
-    mode: str | None  # the way to report
+    scores: dict[str | None, Score]  # by mode: greedy and sampled, or None for a policy with one way to act
+    mode: str | None  # the one whose score counts
     policy: Arrays
+
+
+class Published:
+    """One version of a policy. Within a process it is passed as it is. For others it is serialised only once."""
+
+    def __init__(self, version: int, leaves: list[Array]) -> None:
+        self.version, self.leaves = version, leaves
+
+    @functools.cached_property
+    def _bytes(self) -> bytes:
+        return pickle.dumps([np.asarray(leaf) for leaf in self.leaves], pickle.HIGHEST_PROTOCOL)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (self.version, self._bytes)
+
+
+def _load(version: int, data: bytes) -> Published:
+    import jax  # which a replay node does without
+
+    return Published(version, jax.device_put(pickle.loads(data)))

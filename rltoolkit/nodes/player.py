@@ -1,28 +1,32 @@
 """One policy's part of an actor node."""
 
-import math
-from typing import Any
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from rltoolkit.adders import Adder
+from rltoolkit import adders
 from rltoolkit.core.model import Model
-from rltoolkit.core.priorities import InitialPriorities
 from rltoolkit.environment_loop import Choice
-from rltoolkit.nodes.messages import Turn
+from rltoolkit.nodes import table_rules
+from rltoolkit.nodes.messages import PlayerStatus, Turn
 from rltoolkit.nodes.plan import Plan
-from rltoolkit.population.rules import reward_weights
-from rltoolkit.replay import Prioritized
+from rltoolkit.nodes.policies import CurrentPolicy
 from rltoolkit.replay.rows import Chunk, Writer
 from rltoolkit.specs import Step
 
+Prioritize = Callable[[Chunk, Turn, PlayerStatus], np.ndarray]  # gives the agent's own priority for each new window
+
 
 class Player:
-    """Acts on its lanes, and writes what happens to its own table.
+    """Acts on a batch of slots, and writes what happens to each of its tables.
 
     Args:
-        policy: A `Follower`, or its `Remote` stand-in.
-        writer: None for a frozen player.
+        writers: By the name of their table. A player that does not learn has none.
+        prioritize: None if new windows get the largest priority so far.
+
+    Attributes:
+        adders: By the name of their table.
+        recorder: Passes each timestep to all of them.
     """
 
     def __init__(
@@ -30,17 +34,20 @@ class Player:
         index: int,
         plan: Plan,
         model: Model,
-        policy: Any,
-        writer: Writer | None,
-        priorities: InitialPriorities | None,
+        policy: CurrentPolicy,
+        writers: Mapping[str, Writer],
+        prioritize: Prioritize | None,
     ) -> None:
-        self.lanes, self.reward_weights = plan.lanes(index), reward_weights(plan.rules.values)
-        self._index, self._policy, self._writer, self._priorities = index, policy, writer, priorities
-        self._prioritized = isinstance(plan.table.sampler, Prioritized)
+        self.lanes, self.reward_weights = plan.lanes(index), plan.population.reward_weights
+        self._index, self._policy, self._prioritize = index, policy, prioritize
         self._turn: Turn | None = None
-        # The margin is for steps spent on resets, so that a turn mostly ends in one write.
-        flush_every = 1 if plan.table.is_queue else math.ceil(1.25 * plan.turn_steps / plan.num_envs) + 2
-        self.adder = Adder(model.row_format, self, self.lanes, flush_every) if writer else None
+        self.adders: dict[str, adders.Adder] = {}
+        for name, writer in writers.items():
+            if plan.tables[name].sampler.has_priorities:
+                writer = _PrioritizingWriter(writer, self._priorities)
+            flush_every = table_rules.of(plan, name).flush_every
+            self.adders[name] = adders.Adder(model.row_formats[name], writer, self.lanes, flush_every)
+        self.recorder = adders.join(list(self.adders.values())) if writers else None
 
     @property
     def version(self) -> int:
@@ -48,21 +55,29 @@ class Player:
 
     def start_turn(self, turn: Turn) -> None:
         self._turn, self.reward_weights = turn, turn.players[self._index].reward_weights
-        self._policy.follow(self._index, turn)
+        self._policy.catch_up(self._index, turn)
 
     def decide(self, step: Step) -> Choice:
-        decision = self._policy.decide(step)
-        if self.adder:
-            self.adder.version = self._policy.version
-        return decision
+        choice = self._policy.decide(step)
+        for adder in self.adders.values():
+            adder.version = self._policy.version
+        return choice
+
+    def _priorities(self, chunk: Chunk) -> np.ndarray:
+        assert self._turn
+        status = self._turn.players[self._index]
+        largest = np.full(len(chunk.windows), status.max_priority)
+        if not self._prioritize:
+            return largest
+        own = self._prioritize(chunk, self._turn, status)
+        return np.where(np.isfinite(own), own, largest)  # it is for the learner to skip a window that overflows
+
+
+class _PrioritizingWriter:
+    """Gives new windows their priorities on their way into replay."""
+
+    def __init__(self, writer: Writer, priorities: Callable[[Chunk], np.ndarray]) -> None:
+        self._writer, self._priorities = writer, priorities
 
     def write(self, chunk: Chunk) -> int:
-        """The adder's way into replay, which gives new windows their priorities."""
-        assert self._writer
-        if self._prioritized and (turn := self._turn):
-            priorities = np.full(len(chunk.windows), turn.players[self._index].max_priority)
-            if self._priorities:
-                own = self._priorities(self._policy.actor.policy, chunk, turn.env_steps, turn.progress)
-                priorities = np.where(np.isfinite(own), own, priorities)  # an overflow is for the learner to skip
-            chunk = chunk._replace(priorities=priorities)
-        return self._writer.write(chunk)
+        return self._writer.write(chunk._replace(priorities=self._priorities(chunk)))

@@ -1,142 +1,136 @@
-"""The replay node, and how the other nodes reach the table in it."""
+"""The replay node, and how the other nodes reach the tables in it."""
 
 import concurrent.futures
-import dataclasses
-import functools
-import math
-from collections.abc import Iterator
-from typing import Any
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from rltoolkit.launch.graph import Status, Waiting
-from rltoolkit.nodes.plan import Plan
-from rltoolkit.replay import EmbeddedReplay, Prioritized, Table
+from rltoolkit.nodes import table_rules
+from rltoolkit.nodes.peers import CoordinatorPeer, ReplayPeer
+from rltoolkit.nodes.plan import Plan, TableId
+from rltoolkit.replay.backends import Client, ClosableWriter, HeldTable, Hosting, Reader
 from rltoolkit.replay.rows import Chunk, Sample
 from rltoolkit.replay.shards import Shards
 from rltoolkit.seeding import seeds
-from rltoolkit.system import background, scratch
+from rltoolkit.system import background
 
 
 class ReplayNode:
-    """One shard of each member's table: Reverb servers, which clients reach directly, or embedded tables."""
+    """Holds one shard of every table, in the run's back end. `ReplayPeer` describes its methods."""
 
-    def __init__(self, plan: Plan, shard: int, coordinator: Any) -> None:
-        members = plan.rules.members
-        self._servers: list[Any] = []
-        self._tables: list[Any]
-        if plan.replay == "reverb":
-            from rltoolkit.replay.reverb.server import ReverbServer
-
-            self._servers = [
-                ReverbServer(_table(plan), plan.schema, scratch.folder(), plan.on_cluster) for _ in range(members)
-            ]
-            self._tables = [server.connect(plan.settings.stall_timeout) for server in self._servers]
-        else:
-            name = f"replay_{shard}" if shard else "replay"
-            table_seeds = seeds(plan.settings.seed, name, coordinator.join(f"{name}_table"), members)
-            self._tables = [EmbeddedReplay(_table(plan), plan.schema, seed) for seed in table_seeds]
-        self._writers: dict[tuple[int, str], Any] = {}
+    def __init__(self, plan: Plan, shard: int, coordinator: CoordinatorPeer) -> None:
+        node = f"replay_{shard}" if shard else "replay"
+        table_seeds = seeds(plan.settings.seed, node, coordinator.join(f"{node}_table"), len(plan.table_ids))
+        self._tables: dict[TableId, HeldTable] = {}
+        for (member, name), seed in zip(plan.table_ids, table_seeds, strict=True):
+            rules = table_rules.of(plan, name)
+            hosting = Hosting(seed, plan.settings.stall_timeout, plan.lanes(), plan.on_cluster)
+            self._tables[member, name] = plan.backend.hold(rules.for_one_shard(), rules.schema, hosting)
+        self._writers: dict[tuple[TableId, str], ClosableWriter] = {}
         self._export: Iterator[Chunk] = iter(())
-        self._next_chunk: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        self._next_chunk: concurrent.futures.Future[Chunk | None] = concurrent.futures.Future()
 
-        for member, table in enumerate(self._tables):
-            index, restorer = 0, table.writer()
-            while (chunk := coordinator.restore_replay(member, index, shard)) is not None:
-                if len(chunk.windows):
-                    restorer.write(chunk)
-                index += 1
-        coordinator.replay_is_ready(shard, [table.size() for table in self._tables])
+        for table in self._tables:
+            self._restore(table, shard, coordinator)
+        coordinator.replay_is_ready(shard, {table: self.size(table) for table in self._tables})
 
     def step(self) -> Waiting:
         return Waiting("requests", pause=0.2)
 
     def close(self) -> None:
-        for table, server in zip(self._tables, self._servers, strict=False):
-            table.close()
-            server.close()
+        for held in self._tables.values():
+            held.close()
 
-    def address(self, member: int) -> str | None:
-        return self._servers[member].address if self._servers else None
+    def direct_access(self, table: TableId) -> Callable[[], Client] | None:
+        return self._tables[table].connect
 
-    def open_writer(self, member: int, name: str) -> None:
+    def open_writer(self, table: TableId, actor: str) -> None:
         """A restarted actor numbers its rows afresh, so it must not inherit the old writer's memory of them."""
-        previous, self._writers[member, name] = self._writers.get((member, name)), self._tables[member].writer()
+        previous = self._writers.get((table, actor))
+        self._writers[table, actor] = self._tables[table].client.writer()
         if previous:
             previous.close()
 
-    def write(self, member: int, name: str, chunk: Chunk) -> int:
-        return self._writers[member, name].write(chunk)
+    def write(self, table: TableId, actor: str, chunk: Chunk) -> int:
+        return self._writers[table, actor].write(chunk)
 
-    def size(self, member: int) -> int:
-        return self._tables[member].size()
+    def size(self, table: TableId) -> int:
+        return self._tables[table].client.size()
 
-    def sample(self, member: int, count: int) -> Sample:
-        return self._tables[member].sample(count)
+    def sample(self, table: TableId, count: int) -> Sample:
+        return self._tables[table].client.sample(count)
 
-    def update_priorities(self, member: int, keys: np.ndarray, priorities: np.ndarray) -> None:
-        self._tables[member].update_priorities(keys, priorities)
+    def update_priorities(self, table: TableId, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._tables[table].client.update_priorities(keys, priorities)
 
     def clear(self) -> None:
-        for table in self._tables:
-            table.clear()
+        for held in self._tables.values():
+            held.client.clear()
 
-    def start_export(self, member: int) -> None:
-        self._export = (self._servers or self._tables)[member].export()
+    def start_export(self, table: TableId) -> None:
+        self._export = self._tables[table].export()
         self._prepare_chunk()
 
     def next_export(self) -> Chunk | Status:
-        """A chunk, WORKING if none is ready yet, or DONE."""
         try:
             chunk = self._next_chunk.result(timeout=0.5)
         except concurrent.futures.TimeoutError:
             return Status.WORKING
-        if chunk is not Status.DONE:
-            self._prepare_chunk()
+        if chunk is None:
+            return Status.DONE
+        self._prepare_chunk()
         return chunk
 
     def _prepare_chunk(self) -> None:
-        self._next_chunk = background.start("export", lambda: next(self._export, Status.DONE))
+        self._next_chunk = background.start("export", lambda: next(self._export, None))
+
+    def _restore(self, table: TableId, shard: int, coordinator: CoordinatorPeer) -> None:
+        writer = self._tables[table].client.writer()
+        for index in itertools.count():
+            if (chunk := coordinator.saved_replay(table, index, shard)) is None:
+                return
+            if len(chunk.windows):
+                writer.write(chunk)
 
 
-def reader(plan: Plan, shards: list[Any], member: int) -> Any:
-    """A member's whole table, for the learner."""
-    # Prioritised windows are an item each. Small ones cost half as much when drawn in the server's own process.
-    in_bulk = isinstance(plan.table.sampler, Prioritized) and not plan.schema.shares_rows(plan.table)
-    tables = [_ThroughNode(s, member, "learner") if in_bulk else connect(plan, s, member, "learner") for s in shards]
-    return tables[0] if len(tables) == 1 else Shards(tables)
+def connect(shard: ReplayPeer, table: TableId, node: str) -> Client:
+    """One shard's part of a table, for the named node."""
+    direct_access = shard.direct_access(table)
+    return direct_access() if direct_access else _ThroughNode(shard, table, node)
 
 
-def connect(plan: Plan, node: Any, member: int, name: str) -> Any:
-    """One node's part of a member's table, with `writer`, `size`, `sample`, `update_priorities` and `close`."""
-    address = node.address(member)
-    if address is None:
-        return _ThroughNode(node, member, name)
-    from rltoolkit.replay.reverb.client import ReverbReplay
-
-    return ReverbReplay(address, _table(plan), plan.schema, plan.settings.stall_timeout + 5, plan.lanes())
-
-
-def _table(plan: Plan) -> Table:
-    if plan.table.is_queue:  # room for all that pacing lets in
-        capacity = int(plan.pacing().slack) + plan.turn_windows * (plan.num_actors + plan.settings.max_restarts + 1)
-        return dataclasses.replace(plan.table, capacity=max(capacity, plan.table.capacity))
-    capacity = math.ceil(plan.table.capacity / plan.replay_shards)
-    return dataclasses.replace(plan.table, capacity=capacity, min_size=min(capacity, plan.table.min_size))
+def reader(plan: Plan, shards: Sequence[ReplayPeer], table: TableId) -> Reader:
+    """A whole table, for a learner."""
+    _, name = table
+    # A server sends prioritised windows one by one. Small ones cost half as much if its node draws a whole sample.
+    through_node = plan.tables[name].sampler.has_priorities and not plan.schemas[name].shares_rows(plan.tables[name])
+    parts = [(_ThroughNode if through_node else connect)(shard, table, "learner") for shard in shards]
+    return parts[0] if len(parts) == 1 else Shards(parts)
 
 
 class _ThroughNode:
-    def __init__(self, node: Any, member: int, name: str) -> None:
-        self._node, self._member, self._name = node, member, name
-        self.size, self.sample = functools.partial(node.size, member), functools.partial(node.sample, member)
-        self.update_priorities = functools.partial(node.update_priorities, member)
+    """A client that reaches a table by calls to its replay node."""
+
+    def __init__(self, shard: ReplayPeer, table: TableId, node: str) -> None:
+        self._shard, self._table, self._node = shard, table, node
+
+    def size(self) -> int:
+        return self._shard.size(self._table)
+
+    def sample(self, count: int) -> Sample:
+        return self._shard.sample(self._table, count)
+
+    def update_priorities(self, keys: np.ndarray, priorities: np.ndarray) -> None:
+        self._shard.update_priorities(self._table, keys, priorities)
 
     def writer(self) -> "_ThroughNode":
-        self._node.open_writer(self._member, self._name)
+        self._shard.open_writer(self._table, self._node)
         return self
 
     def write(self, chunk: Chunk) -> int:
-        return self._node.write(self._member, self._name, chunk)
+        return self._shard.write(self._table, self._node, chunk)
 
     def close(self) -> None:
         """The table stays with its node."""

@@ -10,7 +10,7 @@ _RESAMPLE_CHANCE, _STEP = 0.25, 0.1
 
 
 class Range(NamedTuple):
-    """Explored by ratio if it is positive and spans a factor of 10 or more, and otherwise by difference."""
+    """On a log scale if it is positive and spans a factor of 10 or more, and otherwise on a linear one."""
 
     low: float
     high: float
@@ -19,18 +19,18 @@ class Range(NamedTuple):
         """The value this far along, from 0 to 1."""
         low, high = map(self._scaled, self)
         value = low + position * (high - low)
-        return self._clipped(math.exp(value) if self._by_ratio else value)
+        return self._clipped(math.exp(value) if self._is_logarithmic else value)
 
     def position(self, value: float) -> float:
         low, high = map(self._scaled, self)
         return (self._scaled(self._clipped(value)) - low) / (high - low)
 
     @property
-    def _by_ratio(self) -> bool:
+    def _is_logarithmic(self) -> bool:
         return 0 < 10 * self.low <= self.high
 
     def _scaled(self, value: float) -> float:
-        return math.log(value) if self._by_ratio else value
+        return math.log(value) if self._is_logarithmic else value
 
     def _clipped(self, value: float) -> float:
         return min(max(value, self.low), self.high)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-_ELO = 400 / math.log(10)  # points for each unit of log-odds
+_ELO = 400 / math.log(10)  # rating points for each unit of log-odds
 _POOLED_WEIGHT = 4  # how many episodes' worth the other members' variance counts for in a member's own
 
 
@@ -16,7 +16,7 @@ class Standing(NamedTuple):
     error: float | None  # its standard error, if there is anything to estimate it from
 
     def is_clearly_below(self, other: "Standing", members: int) -> bool:
-        """By so many standard errors that, among this many equal members, some pair would be so once in 20 times.
+        """Whether the gap is significant (p < 0.05, corrected for the number of pairs among this many members).
 
         The test does not depend on the scores' sign or scale.
         """
@@ -27,7 +27,7 @@ class Standing(NamedTuple):
 
 
 def from_episodes(scores: Sequence[Sequence[float]]) -> list[Standing | None]:
-    """The mean of each member's episodes. Its variance, which a few episodes tell little of, leans on the others'."""
+    """The mean of each member's episodes. Few episodes say little of its variance, so that is pooled with the rest."""
     squares = [statistics.pvariance(each) * len(each) if each else 0.0 for each in scores]
     freedom = sum(len(each) - 1 for each in scores if each)
 

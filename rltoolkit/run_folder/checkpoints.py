@@ -157,10 +157,6 @@ def check_folder(workdir: pathlib.Path) -> None:
             )
 
 
-def needed_to_resume(with_replay: bool) -> tuple[str, ...]:
-    return EVERYTHING if with_replay else WITHOUT_REPLAY
-
-
 def amend(path: pathlib.Path, counters: Mapping[str, Any]) -> None:
     """Gives a checkpoint later counters that go with the same arrays."""
     _write_manifest(path, _read_manifest(path) | {"counters": counters})

@@ -21,9 +21,8 @@ from rltoolkit.core.model import Model, NetworkFactory
 from rltoolkit.core.xla import compiler
 from rltoolkit.errors import InputError
 from rltoolkit.networks import Torso
+from rltoolkit.run_folder.records import Probe
 from rltoolkit.specs import Array, EnvironmentSpec, Tree
-
-Probe = dict[str, list[list[float]]]  # for each function, some of its outputs on each of a few draws
 
 _DRAWS, _NUMBERS_PER_OUTPUT = 3, 8
 # Of the outputs' size. Machines differ by about 1e-6 in float32, and by about 1e-2 in 16-bit floats.

@@ -20,6 +20,8 @@ from rltoolkit.run_folder.fingerprint import fingerprint
 from rltoolkit.settings import Settings, UserCode
 from rltoolkit.specs import ArraySpec, EnvironmentSpec, Tree
 
+Probe = dict[str, list[list[float]]]  # for each function in a user's networks, some outputs on a few fixed inputs
+
 # The settings that say how a run is hosted, saved, evaluated and logged. They do not bear on what it learns.
 _NOT_TRAINING = {
     *("eval_every", "eval_episodes", "eval_max_steps", "loggers"),
@@ -56,7 +58,7 @@ def describe(settings: Settings, code: UserCode, model: Model, tuned: Mapping[st
             "frame_stack": spec.frame_stack,
         },
         "state": {name: saved_replay.describe_array(leaf.dtype, leaf.shape) for name, leaf in state.items()},
-        "rows": saved_replay.describe({"main": model.row_format}),
+        "rows": saved_replay.describe(model.row_formats),
     }
     return json.loads(json.dumps(record))
 

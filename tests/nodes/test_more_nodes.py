@@ -14,10 +14,10 @@ from rltoolkit.agents import Update
 from rltoolkit.core.model import blank_step
 from rltoolkit.experiments import preflight
 from rltoolkit.nodes.inference import InferenceNode
-from rltoolkit.nodes.learner import Published
-from rltoolkit.nodes.messages import PlayerNews, Turn
+from rltoolkit.nodes.messages import PlayerStatus, Published, Turn
 from rltoolkit.replay.rows import Chunk
 from rltoolkit.replay.shards import Shards
+from rltoolkit.settings import UserCode
 from rltoolkit.system import grpc
 from tests import toy
 
@@ -162,7 +162,8 @@ def test_the_inference_node_batches_requests_and_keeps_the_carry_of_an_actor_tha
 
     config = toy.config(tmp_path, agent=Counting(), num_envs=2, inference_node=True, inference_deadline=0.5)
     plan = preflight.make_plan(config, "ray", 2)
-    node, turn = InferenceNode(config, plan, Peers(), Peers()), Turn(0, 0.0, [PlayerNews(7, 1.0, {})], 1)
+    node = InferenceNode(UserCode(config.agent, config.environment_factory), plan, Peers(), Peers())
+    turn = Turn(0, 0, 0.0, [PlayerStatus(7, 0, 1.0, {})])
     first = blank_step(plan.spec, 2)
     later = first._replace(step_type=np.ones(2, np.int8))
 

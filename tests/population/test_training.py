@@ -170,8 +170,9 @@ def test_every_tunable_hyperparameter_can_be_traced(name):
     agent = registry.agent_class(name)(**registry.preset(name, [])["agent"])
     factory = NamedEnvironment(registry.preset(name, [])["env_name"])
     plan = preflight.make_plan(toy.config(None, factory, 5000, agent, population=2), "local")
-    model = Model(agent, to_batched(factory(0)).spec, None, plan.rules.tuned)
-    rows, heads = np.zeros((4, plan.schema.length), plan.schema.row), np.zeros(4, plan.schema.head)
+    model = Model(agent, to_batched(factory(0)).spec, None, plan.population.tuned)
+    schema = plan.schemas[plan.first_table]
+    rows, heads = np.zeros((4, schema.length), schema.row), np.zeros(4, schema.head)
 
     def update(state, fields):
         batch = assemble(model.row_format, fields, jax.numpy)

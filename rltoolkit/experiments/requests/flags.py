@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from rltoolkit.agents import registry
 from rltoolkit.errors import InputError
+from rltoolkit.experiments.launchers import LauncherName
 from rltoolkit.fields import Checked, Flag, flags_of, param
 from rltoolkit.settings import Settings
 
@@ -40,7 +41,7 @@ class Launch(Checked):
     quiet: bool = param(False, "Show no progress.")
     run_distributed: bool = param(False, "Run the actors, the learner and replay as separate nodes.")
     num_actors: int | None = param(None, "When distributed: the number of actors. None: 2.", low=1)
-    launcher: Literal["launchpad", "processes", "ray"] | None = param(
+    launcher: LauncherName | None = param(
         None, "What starts the nodes. None: Launchpad where it is installed, else plain processes."
     )
     ray_address: str | None = param(None, "The Ray cluster to join, as HOST:PORT or auto. It chooses --launcher=ray.")

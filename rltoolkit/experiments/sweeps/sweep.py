@@ -29,7 +29,7 @@ class Options(Checked):
     seeds: tuple[int, ...] | None = param(None, "The seeds to train each point with. None: only --seed.", low=0)
     trials: int | None = param(None, "Points to draw at random. None: the whole grid.", low=1, high=_MOST_POINTS)
     search_seed: int = param(0, "The seed for drawing those points.", low=0)
-    rank_by: Metric = param("eval_return_mean", "The entry of summary.json to rank by.")  # noqa: RUF009 - it is text
+    rank_by: Metric = param("eval_return_mean", "The entry of summary.json to rank by.")
     jobs: int | None = param(None, "Runs at a time. None: one for each core, or one if they are distributed.", low=1)
     slurm: bool = param(False, "Submit the unfinished runs as a Slurm array. Add --dry_run for the table.")
     dry_run: bool = param(False, "Start nothing: list the unfinished runs, and show the table so far.")

@@ -2,15 +2,13 @@
 
 from collections.abc import Sequence
 
-from rltoolkit.errors import InputError, RunError
-from rltoolkit.nodes.plan import Plan
-from rltoolkit.population.rules import reward_weights
+from rltoolkit.errors import RunError
+from rltoolkit.population import Selection
 from rltoolkit.run_folder.counters import RECENT_UPDATES, Counters, PlayerCounters
 
 _LONGEST_STREAK = 20  # of skipped updates
 _MOST_SKIPS = 50  # more `recurring_skips` than this are no passing accident
 _LARGEST_STALE_SHARE = 0.5
-_PATIENCE = 1_000  # steps of every env within which the key of each reward weight must turn up
 _ADVICE = "None of them was applied. Lower the learning rate, or scale rewards and observations."
 
 
@@ -27,29 +25,15 @@ def check_updates(members: Sequence[PlayerCounters]) -> None:
         )
 
 
-def check_reward_terms(plan: Plan, counters: Counters, steps: int | None = None) -> None:
-    """`steps` are those of this launch so far, or None if there will be no more."""
-    unseen = [key for key in counters.unseen_terms if key in reward_weights(plan.rules.values)]
-    if unseen and (steps is None or steps > _PATIENCE * plan.total_envs * plan.seats):
-        raise InputError(
-            f"reward_weights names {unseen[0]!r}, but the env's info has never had a number of that name. "
-            "Check the name, and report a rare term as 0 on the other steps."
-        )
-
-
-def check_result(plan: Plan, counters: Counters, stale_fraction: float) -> None:
-    """When training is over, and before the best member is evaluated."""
-    check_reward_terms(plan, counters)
-    members, best = counters.players[: plan.rules.members], counters.players[counters.best_member]
+def check_result(counters: Counters, selection: Selection, stale_fraction: float) -> None:
+    """When training is over, and before the final evaluation."""
+    selection.check_reward_terms()
+    best = counters.players[counters.best_member]
     if best.skips_too_many:
         raise _skipping_error(best)
     if not (best.learner_steps or best.copied_at):
         raise RunError("The run ended before its first update. Raise num_steps (max_num_actor_steps in Python).")
-    if len(members) > 1 and not any(member.standing for member in members):
-        raise RunError(
-            "No member finished an episode, so none can be called the best. Give the env a time limit, or raise "
-            "num_steps (max_num_actor_steps in Python)."
-        )
+    selection.check_ranking()
     if stale_fraction > _LARGEST_STALE_SHARE:
         raise RunError(
             f"{stale_fraction:.0%} of the steps reached the learner more than max_lag updates late, so it left them "

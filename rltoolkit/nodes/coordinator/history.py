@@ -1,4 +1,4 @@
-"""A run's lines of metrics and of its population's decisions, and the loggers that get them."""
+"""The files of JSON lines that a run appends to, and the loggers that get its metrics."""
 
 import pathlib
 from collections.abc import Callable, Sequence
@@ -6,12 +6,14 @@ from typing import Any
 
 from rltoolkit.monitoring import loggers, tensorboard
 from rltoolkit.monitoring.loggers import Loggers
-from rltoolkit.monitoring.writers import JsonLines
+from rltoolkit.monitoring.writers import JsonLines, Logger
 from rltoolkit.nodes.plan import Plan
 from rltoolkit.run_folder import files, folders
 from rltoolkit.run_folder.counters import Counters
 from rltoolkit.run_folder.folders import METRICS, POPULATION
 from rltoolkit.run_folder.writer import Writer
+
+LoggerFactory = Callable[[pathlib.Path], Logger]
 
 
 class History:
@@ -22,14 +24,14 @@ class History:
         plan: Plan,
         writer: Writer,
         counters: Counters,
-        logger_factories: Sequence[Callable[..., Any]],
+        logger_factories: Sequence[LoggerFactory],
         notify: Callable[[str], None],
     ) -> None:
         self._writer, self._notify = writer, notify
         # Lines after the checkpoint describe steps that will be taken again.
-        self._logs = {METRICS: _kept(writer.workdir / METRICS, counters.metrics_bytes)}
-        if plan.rules.members > 1:
-            self._logs[POPULATION] = _kept(writer.workdir / POPULATION, counters.population_bytes)
+        sizes = {METRICS: counters.metrics_bytes, POPULATION: counters.population_bytes}
+        names = [METRICS, *plan.population.log_files()]
+        self._logs = {name: _kept(writer.workdir / name, sizes[name]) for name in names}
         self._in_files = [name for name in plan.settings.loggers if name in loggers.IN_FILES]
         self._files: Loggers | None = None
         elsewhere = [name for name in plan.settings.loggers if name not in loggers.IN_FILES]

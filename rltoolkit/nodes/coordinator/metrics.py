@@ -1,0 +1,185 @@
+"""Adds up the nodes' reports, and makes from them the lines of metrics, the live progress and the summary."""
+
+import collections
+import statistics
+import time
+from typing import Any
+
+from rltoolkit.monitoring import timing
+from rltoolkit.monitoring.display import Progress
+from rltoolkit.nodes import table_rules
+from rltoolkit.nodes.messages import ActorReport, EvaluatorReport, LearnerReport
+from rltoolkit.nodes.plan import Plan
+from rltoolkit.run_folder import files
+from rltoolkit.run_folder.counters import Counters
+
+
+class Metrics:
+    """Lines fall due by env steps, not by time, so one seed always gives the same lines."""
+
+    def __init__(self, plan: Plan, counters: Counters) -> None:
+        self._plan, self._counters, self._rules = plan, counters, table_rules.of(plan)
+        self._members = counters.players[: plan.population.members]
+        self._resumed_from, self._earlier_seconds = counters.actor_steps, counters.seconds
+        self._started_at: float | None = None
+        self._steps_per_line = min(20_000, max(100, plan.settings.max_num_actor_steps // 200))
+        self._last_line_steps, self._last_line_seconds = counters.actor_steps, counters.seconds
+        self._since_line: dict[str, list[float]] = collections.defaultdict(list)
+        self._seconds_by_role: dict[str, collections.Counter[str]] = collections.defaultdict(collections.Counter)
+        self._policy_lag = 0
+        self._learner_turns, self._stale_total = 0, 0.0
+        self._evaluation: dict[str, Any] = {}  # the latest
+
+    def start_clock(self) -> None:
+        """Only the first call counts."""
+        self._started_at = self._started_at or time.monotonic()
+
+    def add_acting(self, report: ActorReport) -> None:
+        counters, episodes = self._counters, report.results.episodes
+        returns = [episode.episode_return for episode in episodes]
+        counters.episodes += len(episodes)
+        counters.recent_returns = (counters.recent_returns + returns)[-100:]
+        self._since_line["episode_return"] += returns
+        self._since_line["episode_length"] += [episode.length for episode in episodes]
+        for episode in episodes:
+            for name, value in (episode.scalars | self._plan.population.episode_metrics(episode)).items():
+                self._since_line[name].append(value)
+        lag = max(member.version - report.versions[index] for index, member in enumerate(self._members))
+        self._add_lag(self._rules.policy_lag(on_arrival=lag))
+        self._add_time("actor", report.seconds)
+
+    def add_learning(self, report: LearnerReport) -> None:
+        member = self._members[report.member]
+        member.version, member.learner_steps, member.skipped_updates = report.counts
+        member.count_updates(report.applied)
+        member.max_priority = max(member.max_priority, report.max_priority)
+        for name, value in report.metrics.items():
+            self._since_line[f"learner/{name}"].append(value)
+        self._learner_turns += 1
+        self._stale_total += self._rules.stale_fraction(report.metrics)
+        self._add_lag(self._rules.policy_lag(when_learned=report.lag))
+        self._add_time("learner", report.seconds)
+
+    def add_evaluation(self, report: EvaluatorReport) -> dict[str, Any]:
+        """Returns its line of metrics."""
+        score, turn = report.scores[report.mode], report.turn
+        numbers = {
+            "eval_return_mean": statistics.fmean(score.returns),
+            "eval_return_std": statistics.pstdev(score.returns),
+            "eval_length_mean": statistics.fmean(score.lengths),
+            "eval_episodes": len(score.returns),
+            "eval_cut_off": score.cut_off,
+        }
+        self._evaluation = {"eval_returns": score.returns}
+        if report.mode:
+            numbers |= {f"eval_{mode}_return_mean": statistics.fmean(s.returns) for mode, s in report.scores.items()}
+            self._evaluation["eval_mode"] = report.mode
+        self._evaluation |= numbers
+        self._counters.evaluated_at, self._counters.eval_mode = turn.actor_steps, report.mode
+        line = {"actor_steps": turn.actor_steps, "seconds": self._counters.seconds, **numbers}
+        return line | self._plan.population.evaluation_metrics(turn.member)
+
+    def line_is_due(self, final: bool) -> bool:
+        if final and self._since_line:
+            return True
+        return self._counters.actor_steps // self._steps_per_line > self._last_line_steps // self._steps_per_line
+
+    def take_line(self, replay_size: int) -> dict[str, Any]:
+        """The counts so far, and the means since the last line."""
+        counters = self._counters
+        line = {
+            "actor_steps": counters.actor_steps,
+            "learner_steps": self._learner_steps,
+            "episodes": counters.episodes,
+            "seconds": counters.seconds,
+            "replay_size": replay_size,
+            **{name: statistics.fmean(values) for name, values in sorted(self._since_line.items()) if values},
+        }
+        if steps := counters.actor_steps - self._last_line_steps:
+            line["steps_per_second"] = steps / (counters.seconds - self._last_line_seconds)
+        self._last_line_steps, self._last_line_seconds = counters.actor_steps, counters.seconds
+        self._since_line.clear()
+        return line
+
+    def progress(self, replay_size: int, phase: str, notices: tuple[str, ...]) -> Progress:
+        return Progress(
+            steps=self._counters.actor_steps,
+            total_steps=self._plan.settings.max_num_actor_steps,
+            episode_return=self._recent_return,
+            eval_return=self._evaluation.get("eval_return_mean"),
+            replay_fill=self._rules.share_filled(replay_size),
+            policy_lag=self._policy_lag,
+            phase=phase,
+            notices=notices,
+        )
+
+    def summary(self, status: str, error: str | None) -> dict[str, Any]:
+        """The contents of summary.json."""
+        counters, plan = self._counters, self._plan
+        steps, seconds = counters.actor_steps - self._resumed_from, counters.seconds - self._earlier_seconds
+        shares = timing.shares(self._seconds_by_role, {"actor": plan.num_actors, "learner": 1}, seconds)
+        return {
+            "format_version": files.FORMAT_VERSION,
+            "status": status,
+            "error": error,
+            "actor_steps": counters.actor_steps,
+            "learner_steps": self._learner_steps,
+            "skipped_updates": self._skipped_updates,
+            "episodes": counters.episodes,
+            "seconds": counters.seconds,
+            "steps_per_second": steps / seconds if seconds else 0.0,
+            "train_return_mean": self._recent_return,
+            "eval_return_mean": None,
+            "eval_returns": None,
+            **(self._evaluation if status == "finished" else {}),
+            "population": plan.settings.population,
+            "best_member": counters.best_member,
+            "policy_lag_max": counters.policy_lag_max,
+            "stale_fraction": self.stale_fraction,
+            "actor_restarts": 0,  # a supervisor fills in these two
+            "graph_restarts": 0,
+            "resumed_from_step": self._resumed_from,
+            "launcher": plan.launcher,
+            "replay": plan.replay,
+            "num_actors": plan.num_actors,
+            "num_envs": plan.num_envs,
+            "time_shares": shares,
+            "bottleneck": timing.bottleneck(shares),
+        }
+
+    def remarks(self) -> list[str]:
+        """How a finished run could have used its steps better. Its results hold."""
+        found = []
+        if skipped := self._skipped_updates:
+            found.append(f"{skipped:,} updates were skipped because their loss or gradient was not finite.")
+        if self.stale_fraction > 0.1:
+            found.append(f"{self.stale_fraction:.0%} of the steps were too stale to learn from. Raise max_lag.")
+        return found
+
+    @property
+    def stale_fraction(self) -> float:
+        """The share of this launch's steps that came too late to be learned from."""
+        return self._stale_total / max(1, self._learner_turns)
+
+    @property
+    def _learner_steps(self) -> int:
+        return sum(member.learner_steps for member in self._members)
+
+    @property
+    def _skipped_updates(self) -> int:
+        return sum(member.skipped_updates for member in self._members)
+
+    @property
+    def _recent_return(self) -> float | None:
+        return statistics.fmean(self._counters.recent_returns) if self._counters.recent_returns else None
+
+    def _add_lag(self, lag: int | None) -> None:
+        if lag is not None:
+            self._policy_lag = max(lag, 0)  # an actor may fetch a policy just before the learner reports it
+            self._counters.policy_lag_max = max(self._counters.policy_lag_max, lag)
+            self._since_line["policy_lag"].append(self._policy_lag)
+
+    def _add_time(self, role: str, seconds: dict[str, float]) -> None:
+        self._seconds_by_role[role].update(seconds)
+        if self._started_at:
+            self._counters.seconds = self._earlier_seconds + time.monotonic() - self._started_at

@@ -1,0 +1,60 @@
+"""The calls that the coordinator answers while the other nodes start. `CoordinatorPeer` describes them."""
+
+import threading
+
+from rltoolkit.nodes.coordinator.archive import Archive
+from rltoolkit.nodes.coordinator.turns import Turns
+from rltoolkit.nodes.messages import LearnerSnapshot
+from rltoolkit.nodes.plan import Plan, TableId
+from rltoolkit.replay.rows import Chunk
+from rltoolkit.run_folder.records import Probe
+
+
+class Startup:
+    """The base class of the coordinator: it lets nodes join and leave, and gives them their saved state."""
+
+    def __init__(self, plan: Plan, archive: Archive, turns: Turns, lock: threading.Condition) -> None:
+        self._plan, self._archive, self._turns, self._lock = plan, archive, turns, lock
+        self._counters = archive.counters
+        self._joined: set[str] = set()
+        self._shard_sizes: dict[int, dict[TableId, int]] = {}
+        self._first_learner: str | None = None
+
+    def join(self, name: str) -> int:
+        with self._lock:
+            self.leave(name)  # it may have been restarted
+            self._joined.add(name)
+            earlier_starts = self._counters.starts.get(name, 0)
+            self._counters.starts[name] = earlier_starts + 1
+            return earlier_starts
+
+    def leave(self, name: str) -> None:
+        with self._lock:
+            self._turns.lose_actor(name)
+
+    def meet_learners(self, own_address: str | None) -> str | None:
+        self._first_learner = own_address or self._first_learner
+        return self._first_learner
+
+    def keep_probe(self, probe: Probe) -> None:
+        self._archive.keep_probe(probe)
+
+    def saved_learner(self, player: int) -> LearnerSnapshot | None:
+        return self._archive.restored.learner(player)
+
+    def hyperparameters(self, player: int) -> dict[str, float]:
+        return self._counters.players[player].values
+
+    def saved_replay(self, table: TableId, index: int, shard: int) -> Chunk | None:
+        return self._archive.restored.replay(table, index, shard)
+
+    def replay_is_ready(self, shard: int, sizes: dict[TableId, int]) -> None:
+        with self._lock:
+            self._shard_sizes[shard] = sizes
+            if len(self._shard_sizes) == self._plan.replay_shards:
+                self._turns.resume({table: sum(each[table] for each in self._shard_sizes.values()) for table in sizes})
+                self._joined.add("replay")
+
+    def _has_started(self) -> bool:
+        """Whether the nodes that hold the run's state have restored it."""
+        return {"learner", "replay"} <= self._joined

@@ -1,0 +1,194 @@
+"""Who plays in a run, and what is tuned: read from the config, and checked before launch."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Mapping
+
+from rltoolkit.core import addon
+from rltoolkit.core.protocol import Agent
+from rltoolkit.errors import InputError, suggest
+from rltoolkit.population.messages import TrainingEpisode
+from rltoolkit.population.ranges import Range
+from rltoolkit.run_folder import folders
+from rltoolkit.settings import Settings, UserCode
+
+RETURN, RATING = "episode_return", "rating"  # objectives
+_REWARD = "reward."  # before the name of a reward weight
+_FROZEN_PLAYERS = 4  # in a run against past versions
+_DEFAULT_PERIODS = 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Population:
+    """The players of a run, and how they are matched, ranked and tuned."""
+
+    members: int
+    frozen: int
+    seats: int  # in each env
+    opponents: str
+    objective: str
+    period: int  # env steps between selections
+    fraction: float  # of the members, that may copy another in one selection
+    values: dict[str, float]  # member 0's reward weights and tuned hyperparameters
+    ranges: dict[str, Range]  # of those that are tuned
+    total_steps: int  # of the run
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Settings, code: UserCode, seats: int) -> "Population":
+        """Refuses settings that do not fit together, or do not fit an env with this many seats."""
+        members, opponents, steps = settings.population, _opponents(settings, seats), settings.max_num_actor_steps
+        _check(settings, opponents, seats)
+        weights = dict(map(_weight, settings.reward_weights))
+        ranges = _ranges(settings.tune, code.agent, weights) if members > 1 else {}
+        objective = _objective(settings.objective, opponents)
+        if objective.startswith("episode/") and not code.episode_observers:
+            raise InputError(f"The objective {objective} must come from an observer. Add one to episode_observers.")
+        return cls(
+            members=members,
+            frozen=_FROZEN_PLAYERS if opponents == "past" else 0,
+            seats=seats,
+            opponents=opponents,
+            objective=objective,
+            period=settings.population_period or math.ceil(steps / _DEFAULT_PERIODS),
+            fraction=settings.population_fraction,
+            values={name: getattr(code.agent, name) for name in ranges if name not in weights} | weights,
+            ranges=ranges,
+            total_steps=steps,
+            seed=settings.seed,
+        )
+
+    @property
+    def players(self) -> int:
+        return self.members + self.frozen
+
+    @property
+    def tuned(self) -> list[str]:
+        """The names of the agent's hyperparameters that are tuned."""
+        return agent_hyperparameters(self.ranges)
+
+    @property
+    def first_values(self) -> dict[str, float]:
+        """Member 0's, of all that is tuned."""
+        return {name: self.values[name] for name in self.ranges}
+
+    @property
+    def reward_weights(self) -> dict[str, float]:
+        """Member 0's first ones."""
+        return reward_weights(self.values)
+
+    def lanes(self, player: int, games: int) -> int:
+        """The size of a player's batch in an actor with this many envs: the most slots that it holds at once."""
+        slots = games * self.seats
+        if self.opponents == "self":
+            return math.ceil(games / self.members) * self.seats
+        # With one spare lane, a game that starts can get other players than the game before it had.
+        if self.opponents == "members":
+            return min(games * math.ceil(self.seats / self.members), math.ceil(slots / self.members) + 1)
+        if self.opponents == "mixed":
+            return math.ceil(slots / self.members) + 1
+        if player < self.members:
+            return math.ceil(games / self.members)
+        return math.ceil((slots - games) / self.frozen) + 1
+
+    # What a population adds to a run's output. A run with one member gains nothing.
+
+    def describe(self) -> list[str]:
+        """For the run's title."""
+        return [f"members {self.members}"] if self.members > 1 else []
+
+    def log_files(self) -> list[str]:
+        return [folders.POPULATION] if self.members > 1 else []
+
+    def episode_metrics(self, episode: TrainingEpisode) -> dict[str, float]:
+        return {f"member_{episode.player}/episode_return": episode.episode_return} if self.members > 1 else {}
+
+    def evaluation_metrics(self, member: int) -> dict[str, int]:
+        return {"eval_member": member} if self.members > 1 else {}
+
+
+def agent_hyperparameters(tuned: Iterable[str]) -> list[str]:
+    """Those of these names that are not reward weights."""
+    return [name for name in tuned if not name.startswith(_REWARD)]
+
+
+def reward_weights(values: Mapping[str, float]) -> dict[str, float]:
+    """Those among a player's values, by their key in the env's `info`."""
+    return {name.removeprefix(_REWARD): value for name, value in values.items() if name.startswith(_REWARD)}
+
+
+def _check(settings: Settings, opponents: str, seats: int) -> None:
+    members, steps = settings.population, settings.max_num_actor_steps
+    if opponents != "self" and seats == 1:
+        raise InputError(f"opponents={opponents} needs a multi-agent env, but this env has one agent. Leave it unset.")
+    if opponents in ("mixed", "members") and members == 1:
+        raise InputError(f"opponents={opponents} needs a population of at least 2. With one member, use self or past.")
+    if members == 1 and (settings.tune or settings.objective):
+        raise InputError("tune and objective need a population. Set population to 2 or more.")
+    if (settings.population_period or 0) >= steps:
+        raise InputError(
+            f"population_period is {settings.population_period:,} steps, so a run of {steps:,} would end before its "
+            "first selection. Lower it, or leave it unset. Both count the steps of all members together."
+        )
+
+
+def _opponents(settings: Settings, seats: int) -> str:
+    """A population plays mixed games by default, because they tell members apart in any kind of game.
+
+    Members that only play themselves tie in a competitive game, and two that always meet tie in a cooperative one.
+    """
+    return settings.opponents or ("mixed" if settings.population > 1 and seats > 1 else "self")
+
+
+def _objective(chosen: str | None, opponents: str) -> str:
+    objective = chosen or (RATING if opponents in ("members", "past") else RETURN)
+    if objective not in (RETURN, RATING) and not objective.startswith(("info/", "episode/")):
+        raise InputError(f"objective must be {RETURN}, {RATING}, info/KEY or episode/KEY, but it is {objective!r}.")
+    if objective == RATING and opponents == "self":
+        raise InputError("A rating needs members to meet in games. Set opponents to members or past.")
+    return objective
+
+
+def _weight(text: str) -> tuple[str, float]:
+    key, *numbers = text.split(":")
+    return _REWARD + key, _numbers(numbers, 1, f"Each of reward_weights must be KEY:WEIGHT, but one is {text!r}.")[0]
+
+
+def _ranges(entries: tuple[str, ...] | None, agent: Agent, weights: Mapping[str, float]) -> dict[str, Range]:
+    fields = addon.hyperparameters(agent)
+    declared = {name: about.tune for name, about in fields.items() if about.tune and getattr(agent, name) is not None}
+    ranges = {}
+    # Members are ranked by their training episodes, where exploring lowers the score. Tuning would only shrink it.
+    by_default = [name for name in declared if name not in addon.exploration_settings(agent)]
+    for entry in by_default if entries is None else entries:
+        name, *numbers = entry.removeprefix("agent.").split(":")
+        if name not in declared and name not in weights:
+            raise InputError(_why_not_tunable(name, agent, [*declared, *weights]))
+        if numbers or name in weights:
+            allowed = Range(*_numbers(numbers, 2, f"Give the range to tune as {name}:LOW:HIGH, not as {entry!r}."))
+        else:
+            allowed = Range(*declared[name])
+        if allowed.low >= allowed.high:
+            raise InputError(f"The range {entry!r} is empty. Make LOW less than HIGH, or leave {name} out of tune.")
+        for end in allowed if name in declared else ():
+            addon.with_values(agent, {name: end})  # refuses a value that the agent does not allow
+        ranges[name] = allowed
+    return ranges
+
+
+def _why_not_tunable(name: str, agent: Agent, known: list[str]) -> str:
+    if name.startswith(_REWARD):
+        return f"To tune {name}, give it a first value: reward_weights={name.removeprefix(_REWARD)}:WEIGHT."
+    if hasattr(agent, name):
+        return f"{type(agent).__name__}.{name} cannot be tuned during a run. These can: {', '.join(known) or 'none'}."
+    return f"{type(agent).__name__} has no hyperparameter {name!r} to tune. {suggest(name, known)}"
+
+
+def _numbers(texts: list[str], count: int, complaint: str) -> list[float]:
+    try:
+        numbers = [float(text) for text in texts]
+    except ValueError:
+        raise InputError(complaint) from None
+    if len(numbers) != count or not all(map(math.isfinite, numbers)):
+        raise InputError(complaint)
+    return numbers
