@@ -43,7 +43,8 @@ class Agent(Protocol):
 
     An agent sees frames already stacked, discrete actions that count from 0, and bounded continuous actions
     in [-1, 1]. All its methods but `networks` and `replay` are traced by JAX. To change a part of another agent,
-    subclass that agent, or hold it in an `AddOn`.
+    subclass that agent, or hold it in an `AddOn`. The `loss` and `optimizer` of the built-in agents are for such
+    subclasses: a run never calls them.
 
     These members are optional:
         `priorities(networks, policy, batch, key, context)` gives [N] priorities for new windows. An agent whose
@@ -65,7 +66,7 @@ class Agent(Protocol):
         """
 
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> Tree:
-        """The first state: a tree of all the arrays that learning changes. A checkpoint holds it."""
+        """The first state: a tree of all the arrays that learning changes, such as weights and batch-norm averages."""
 
     def policy(self, state: Tree) -> Tree:
         """The part of the state that acting needs, normalisers included."""
