@@ -81,6 +81,7 @@ def train(arguments: list[str], workdir: pathlib.Path, variables: dict[str, str]
 
 
 def gpu_holders(launcher: psutil.Process) -> set[int]:
+    """The ids of the run's processes that have opened a GPU."""
     found = set()
     with contextlib.suppress(psutil.Error, OSError):
         for process in [launcher, *launcher.children(recursive=True)]:
@@ -90,7 +91,7 @@ def gpu_holders(launcher: psutil.Process) -> set[int]:
 
 
 def resumes(agent: str, folder: pathlib.Path) -> dict:
-    """Trains on the accelerator, goes on on the CPU, and goes back."""
+    """Trains on the accelerator, resumes on the CPU, and then resumes on the accelerator."""
     updates = []
     for steps, variables in ((4_096, {}), (8_192, ON_CPU), (12_288, {})):
         summary = train([agent, f"--num_steps={steps}", "--eval_episodes=2"], folder / agent, variables).summary

@@ -8,6 +8,7 @@ import gymnasium
 import numpy as np
 
 EPISODES_KEPT = 100
+# The file is an array of 64-bit counters. These are the places in it.
 UPDATES, STEPS_AT_UPDATE, EPISODES, _TAKEN, _FIRST_RETURN = range(5)
 RETURNS = slice(_FIRST_RETURN, _FIRST_RETURN + EPISODES_KEPT)  # a ring
 SLOTS = 1024
@@ -20,6 +21,7 @@ def counters(path: str | None = None) -> memoryview:
 
 
 def take_slot(counts: memoryview) -> int:
+    """The place of a new step counter, which no other env uses."""
     with open(os.environ["BENCHMARK_COUNTERS"]) as file:
         fcntl.flock(file, fcntl.LOCK_EX)
         counts[_TAKEN] += 1

@@ -1,4 +1,7 @@
-"""The workloads, and the comparisons that are drawn on them. Peers derive their settings from ours."""
+"""The workloads, and the comparisons that are drawn on them. docs/benchmarks.md describes each workload.
+
+A *peer* is another toolkit, whose settings are derived from ours. A *side* is one toolkit on one workload.
+"""
 
 from typing import NamedTuple
 
@@ -83,14 +86,15 @@ def sf(workload: str, *modes: str) -> Side:
 class Row(NamedTuple):
     """The best of our sides against the best of the others."""
 
-    table: str
+    table: str  # the title of the table that shows it
     ours: list[Side]
     others: list[Side]
     target: float | None = None  # how many times as good we aim to be
-    figure: str = "steps_per_second"
+    figure: str = "steps_per_second"  # which measurement is compared
 
     @property
     def has_limit(self) -> bool:
+        """Whether it is also compared with the speed that its env, policy and update would have with no overhead."""
         return self.table == _SPEED
 
 
