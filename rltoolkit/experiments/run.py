@@ -9,6 +9,8 @@ from rltoolkit.core.xla import settings
 from rltoolkit.errors import InputError, RunError
 from rltoolkit.experiments import launchers, preflight, session
 from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.experiments.launchers.launchpad import require_launchpad
+from rltoolkit.experiments.launchers.processes import check_threads
 from rltoolkit.launch import one_process, portable, supervisor
 from rltoolkit.launch.graph import Graph
 from rltoolkit.monitoring.display import Display
@@ -68,7 +70,7 @@ def run_distributed(
         As `run_experiment` does, but a node's exception becomes a RunError that holds its traceback.
     """
     name = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
-    chosen = launchers.LAUNCHERS[name](ray_address, lp_launch_type)
+    chosen = launchers.make(name, ray_address, lp_launch_type)
     if lp_launch_type == "local_mp":
         portable.check(config)
     with _guarded() as stack:
@@ -88,7 +90,7 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
     It trains, checkpoints and stops by itself. Launchpad restarts nothing, so any fault of a node ends the run. The
     launching process then prints the cause, and has a failing status when it exits.
     """
-    launchers.require_launchpad()
+    require_launchpad()
     from rltoolkit.launch.local import launchpad
 
     with _guarded():
@@ -100,7 +102,7 @@ def make_distributed_experiment(config: ExperimentConfig, num_actors: int = 2, *
         if in_processes:
             portable.check(config)
         else:
-            launchers.check_threads(_graph(config, checked))
+            check_threads(_graph(config, checked))
         with _guarded(), session.hold(config, checked, overwrite, quiet=True) as (plan, interruption, display):
             graph = _graph(config, plan)
             graph = dataclasses.replace(graph, limits=dataclasses.replace(graph.limits, max_restarts=0))

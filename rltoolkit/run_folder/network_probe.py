@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from rltoolkit import networks
 from rltoolkit.agents import Agent
 from rltoolkit.core.model import Model, NetworkFactory
 from rltoolkit.core.xla import compiler
@@ -42,7 +43,7 @@ def check(agent: Agent, spec: EnvironmentSpec, factory: NetworkFactory | None, r
     agent = _with_first_numbers(agent, record["launches"][0]["values"].get("agent") if record["launches"] else None)
     probe = {}
     for name, call in _first_calls(agent, spec, factory).items():
-        # A function may need what the probe lacks, such as a random key or Haiku's state. It is then left out.
+        # A function may need what the probe lacks, such as a random key. It is then left out.
         with contextlib.suppress(Exception):
             probe[name] = _outputs(call)
     for name, (outputs, tolerance) in probe.items():
@@ -116,8 +117,7 @@ def _outputs(call: _Call) -> tuple[list[list[float]], float]:
     def sample(draw: Array) -> Array:
         positional, keywords = _made_up(call.arguments, draw)
         if call.is_haiku:
-            pure = hk.transform(lambda: call.function(*positional, **keywords))
-            outputs = pure.apply(_made_up(jax.eval_shape(pure.init, jax.random.key(0)), draw + _DRAWS), None)
+            outputs = _apply_made_up(lambda: call.function(*positional, **keywords), draw + _DRAWS)
         else:
             outputs = call.function(*positional, **keywords)
         leaves = [jnp.ravel(leaf).astype(jnp.float32) for leaf in jax.tree.leaves(outputs)]
@@ -131,6 +131,13 @@ def _outputs(call: _Call) -> tuple[list[list[float]], float]:
     rows = np.nan_to_num([compiled(np.uint32(draw)) for draw in range(_DRAWS)], posinf=0, neginf=0)
     is_coarse = any("float16" in name or "float8" in name for name in dtypes)
     return [[float(f"{value:.5g}") for value in row] for row in rows], _COARSE_TOLERANCE if is_coarse else _TOLERANCE
+
+
+def _apply_made_up(function: Callable[[], Tree], draw: Array) -> Tree:
+    """The outputs of a Haiku function on made-up weights. Its state is all ones, so that variances are positive."""
+    shapes = jax.eval_shape(lambda: networks.init(function, jax.random.key(0)))
+    ones = jax.tree.map(lambda leaf: jnp.ones(leaf.shape, leaf.dtype), shapes)
+    return networks.apply(function, networks.with_weights(ones, _made_up(networks.weights_of(shapes), draw)))
 
 
 def _made_up(shapes: Tree, draw: Array) -> Tree:

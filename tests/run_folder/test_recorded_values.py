@@ -128,6 +128,15 @@ def test_networks_of_the_same_shapes_that_compute_something_else_are_refused(tmp
     assert rltoolkit.load_policy(tmp_path, checkpoint="best", network_factory=rewritten)(np.zeros(2)) in (0, 1)
 
 
+def test_networks_with_state_are_told_apart_too(tmp_path):
+    def normalized(activation):
+        return torso(lambda values: activation(hk.BatchNorm(True, True, 0.9)(values, networks.is_training())))
+
+    train(tmp_path, agent=dqn.DQN(**SMALL), network_factory=normalized(jax.nn.relu))
+    with pytest.raises(InputError, match="These networks are not the run's"):
+        rltoolkit.load_policy(tmp_path, network_factory=normalized(jax.nn.tanh))
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Holder(Checked):
     """An agent that leaves everything to another."""
