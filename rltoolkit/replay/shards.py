@@ -1,10 +1,10 @@
 """Reads one table that is split over several back ends."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
+from rltoolkit.replay.backends import Client
 from rltoolkit.replay.rows import Sample
 
 
@@ -15,7 +15,7 @@ class Shards:
     A key is a window's place in the last sample, because keys of different shards may be the same.
     """
 
-    def __init__(self, tables: Sequence[Any], seed: int | None = None) -> None:
+    def __init__(self, tables: Sequence[Client], seed: int | None = None) -> None:
         self._tables, self._rng = tables, np.random.default_rng(seed)
         self._origins = self._keys = np.zeros(0, np.uint64)  # of the last sample: each window's shard, and key there
 

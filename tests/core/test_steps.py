@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from rltoolkit import InputError, agents, core, replay
+from rltoolkit import InputError, agents, core, experiments, replay
 from rltoolkit.core.learner import Learner
 from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, EnvironmentSpec, Step
 from tests import toy
@@ -114,6 +114,24 @@ def test_the_context_counts_the_gradient_steps_that_were_kept():
     assert learner.step({"main": sample_of(model, 4, reward=second_is_bad)}, 0, 0.0).applied == [1, 0, 1, 1]
     assert (learner.learned.state["seen"][:7] - first).tolist() == [0, 3, 6, 9, 12, 15, 18]
     assert learner.learned.gradient_steps == first + 21
+
+
+def test_a_runs_actors_and_learner_see_the_count_of_updates_after_a_resume_too(tmp_path):
+    class Clocked(toy.Tally):
+        def act(self, networks, policy, carry, step, key, context, *, evaluation):
+            action, carry, _ = super().act(networks, policy, carry, step, key, context, evaluation=evaluation)
+            return action, carry, {"clock": jnp.full(1, context.updates), "policy": jnp.full(1, policy["updates"])}
+
+        def update(self, networks, state, batch, key, context):
+            update = super().update(networks, state, batch, key, context)
+            return update._replace(metrics={"loss": jnp.where(context.updates == state["updates"], 0, jnp.nan)})
+
+    for steps in (200, 400):
+        result = experiments.run_experiment(toy.config(tmp_path, steps=steps, agent=Clocked(), eval_episodes=0))
+    assert result.summary["skipped_updates"] == 0
+    rows = toy.saved_replay(tmp_path)
+    assert (rows["extras/clock"] == rows["extras/policy"]).all()
+    assert rows["extras/clock"].max() > result.summary["learner_steps"] / 2
 
 
 def test_an_update_gets_its_own_batch_from_each_table():
