@@ -93,9 +93,9 @@ def gpu_holders(launcher: psutil.Process) -> set[int]:
 def resumes(agent: str, folder: pathlib.Path) -> dict:
     """Trains on the accelerator, resumes on the CPU, and then resumes on the accelerator."""
     updates = []
-    for steps, variables in ((4_096, {}), (8_192, ON_CPU), (12_288, {})):
+    for steps, variables in ((4_200, {}), (8_400, ON_CPU), (12_600, {})):
         summary = train([agent, f"--num_steps={steps}", "--eval_episodes=2"], folder / agent, variables).summary
-        assert summary["resumed_from_step"] >= steps - 4_096, summary
+        assert summary["resumed_from_step"] >= steps - 4_200, summary
         assert summary["learner_steps"] > max(updates, default=0), summary
         assert summary["skipped_updates"] == 0, summary
         updates.append(summary["learner_steps"])

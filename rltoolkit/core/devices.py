@@ -41,8 +41,16 @@ def join_processes(
         initialization_timeout=max(1, int(timeout)),
         coordinator_bind_address=first_address,
     )
+    try:
+        devices = sorted(jax.devices("cpu"), key=lambda device: device.process_index)  # this starts every back end
+    except RuntimeError as error:
+        if not (gpus and "no supported devices found" in str(error)):
+            raise
+        raise InputError(
+            f"Each of the {count} learners needs a GPU of its own, and this machine has no GPU {gpus[0]}. "
+            "Lower num_learners, or set JAX_PLATFORMS=cpu."
+        ) from None
     # The processes connect at their first sum.
-    devices = sorted(jax.devices("cpu"), key=lambda device: device.process_index)
     split = NamedSharding(Mesh(np.array(devices), ("batch",)), PartitionSpec("batch"))
     ones = jax.make_array_from_process_local_data(split, np.ones(jax.local_device_count("cpu"), np.float32))
     jax.jit(jax.numpy.sum)(ones).block_until_ready()
