@@ -1,4 +1,4 @@
-"""The description of an experiment."""
+"""The description of an experiment. Its plain settings are inherited from `rltoolkit.settings`."""
 
 import dataclasses
 import os

@@ -72,55 +72,70 @@ def load_policy(
     Args:
         workdir: The run folder.
         checkpoint: The latest policy, or the one that scored highest in an evaluation.
-        member: Of a population, counting from 0. None: the one that ranked first.
+        member: Which member of a population, counting from 0. None: the one that ranked first.
         agent: The run's agent, if it is not a built-in one.
         network_factory: The run's network factory, if it had one.
-        seed: For a policy that acts at random in evaluation.
+        seed: For the random numbers of a policy that samples its actions.
     """
     folder = pathlib.Path(workdir).expanduser()
     record = folders.read_record(folder)
-    if checkpoint not in ("last", "best"):
-        raise InputError(f"checkpoint must be 'last' or 'best', but it is {checkpoint!r}.")
-    kind = checkpoints.BEST if checkpoint == "best" else checkpoints.LATEST
-    saved = checkpoints.Series(folder, record["run_id"], kind).newest(warnings.warn, checkpoints.POLICIES)
-    if saved is None:
-        lack = "no evaluation has finished" if checkpoint == "best" else "it has saved no checkpoint yet"
-        if checkpoint == "last" and folders.has_saved(folder, record):
-            lack = f"its checkpoints are not in {folder / checkpoints.FOLDER}"
-        raise InputError(f"The run in {folder} has no {checkpoint} policy: {lack}.")
+    saved = _find_checkpoint(folder, record, checkpoint)
     if record["custom_networks"] and network_factory is None:
         raise InputError(
             f"The run in {folder} has networks of its own, and a run folder holds no code. "
             "Pass the same function: load_policy(workdir, network_factory=...)."
         )
     members = record["population"]
-    if member is not None and (
-        isinstance(member, bool | float) or member not in range(members) or (checkpoint == "best" and members > 1)
-    ):
-        raise InputError(
-            f"The run in {folder} has no {checkpoint} policy of member {member!r}. Its members are 0 to {members - 1}, "
-            "and only the last checkpoint holds them all."
-        )
-    tuned = population.agent_hyperparameters(record["tuned"])
+    if member is not None:
+        _check_member(folder, member, members, checkpoint)
+    if checkpoint == "last":
+        member = saved.counters["best_member"] if member is None else member
+        updates = saved.counters["players"][member]["learner_steps"]
+    else:  # it holds one policy, whose updates the first release did not store
+        member, updates = 0, saved.counters.get("learner_steps", 0)
+
     agent = records.as_recorded(agent or _rebuild_agent(record), record["agent"])
     records.check_agent(record, agent)
-    agent = evaluation.in_mode(agent, saved.counters.get("eval_mode"))  # as its evaluation reported
+    agent = evaluation.in_mode(agent, saved.counters.get("eval_mode"))  # greedy or sampled, as it was evaluated
+    tuned = population.agent_hyperparameters(record["tuned"])
     model = Model(agent, records.environment_spec(record), network_factory, tuned)
-    if member is None:
-        member = saved.counters["best_member"] if checkpoint == "last" else 0  # a best checkpoint holds one policy
-    arrays = saved.read(checkpoints.part_of(member, "policy"))
-    saved_shapes, shapes = [
-        {name: list(a.shape) for name, a in each.items()} for each in (arrays, named_arrays(model.policy_shapes))
-    ]
-    if mismatches := records.differences(saved_shapes, shapes):
-        raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
+    parameters = _fit_parameters(model, saved.read(checkpoints.part_of(member, "policy")))
     network_probe.check(agent, model.env_spec, network_factory, record)
     steps = saved.counters["actor_steps"]
-    parameters = from_named_arrays(model.policy_shapes, arrays)
-    own = saved.counters["players"][member] if checkpoint == "last" else saved.counters
-    updates = own.get("learner_steps", 0)  # format 1 did not store them with a best policy
-    progress = steps // members, min(1.0, steps / record["max_num_actor_steps"]), updates
-    return Policy(model, parameters, progress, seed)
+    return Policy(model, parameters, (steps // members, min(1.0, steps / record["max_num_actor_steps"]), updates), seed)
+
+
+def _find_checkpoint(folder: pathlib.Path, record: dict[str, Any], which: str) -> checkpoints.Checkpoint:
+    if which not in ("last", "best"):
+        raise InputError(f"checkpoint must be 'last' or 'best', but it is {which!r}.")
+    kind = checkpoints.BEST if which == "best" else checkpoints.LATEST
+    if saved := checkpoints.Series(folder, record["run_id"], kind).newest(warnings.warn, checkpoints.POLICIES):
+        return saved
+    if which == "best":
+        reason = "no evaluation has finished"
+    elif folders.has_saved(folder, record):
+        reason = f"its checkpoints are not in {folder / checkpoints.FOLDER}"
+    else:
+        reason = "it has saved no checkpoint yet"
+    raise InputError(f"The run in {folder} has no {which} policy: {reason}.")
+
+
+def _check_member(folder: pathlib.Path, member: int, members: int, which: str) -> None:
+    is_member = not isinstance(member, bool | float) and member in range(members)
+    if not is_member or (which == "best" and members > 1):
+        raise InputError(
+            f"The run in {folder} has no {which} policy of member {member!r}. Its members are 0 to {members - 1}, "
+            "and only the last checkpoint holds them all."
+        )
+
+
+def _fit_parameters(model: Model, arrays: dict[str, np.ndarray]) -> Tree:
+    """The saved arrays as the model's policy."""
+    saved = {name: list(array.shape) for name, array in arrays.items()}
+    needed = {name: list(leaf.shape) for name, leaf in named_arrays(model.policy_shapes).items()}
+    if mismatches := records.differences(saved, needed):
+        raise InputError("These networks do not fit the saved policy:\n  " + "\n  ".join(mismatches[:12]))
+    return from_named_arrays(model.policy_shapes, arrays)
 
 
 def _rebuild_agent(record: dict[str, Any]) -> Agent:

@@ -1,4 +1,4 @@
-"""The launcher's side of a run: it claims the run folder, shows progress and records how the run ended."""
+"""What the launching process does around a run: it takes the run folder, shows progress and records the end."""
 
 import contextlib
 import dataclasses
@@ -51,8 +51,9 @@ def claim_folder(config: ExperimentConfig, plan: Plan, overwrite: bool) -> Itera
 
 
 def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
+    """The plan as one more launch of the run whose record is `old`. Refuses a config that cannot continue it."""
     changes = records.check_resume(old, plan.record, config.agent)
-    if old["format_version"] == 1:  # which may hold a secret in clear
+    if old["format_version"] == 1:  # its record may hold a secret as plain text
         old["launches"][0]["values"]["agent"] = agent_values.in_todays_form(old["agent"], config.agent)
     series = checkpoints.Series(plan.workdir, old["run_id"])
     newest = series.newest(lambda warning: None, restored.needed_parts(plan))
@@ -73,6 +74,7 @@ def _resumed(config: ExperimentConfig, plan: Plan, old: dict[str, Any]) -> Plan:
 
 
 def _started_afresh(plan: Plan, overwrite: bool) -> Plan:
+    """The plan as the first launch of a new run. Refuses to replace saved work without `overwrite`."""
     workdir, notices = plan.workdir, list(plan.notices)
     old = folders.record_if_any(workdir)
     if old and folders.has_saved(workdir, old):

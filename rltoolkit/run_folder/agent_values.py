@@ -22,7 +22,7 @@ def encode(agent: Any) -> dict[str, Any]:
 
 
 def in_todays_form(recorded: Mapping[str, Any], agent: Any) -> dict[str, Any]:
-    """Format 1 held all text in clear, and only the name of a held agent's class."""
+    """Converts format 1's values, which hid no text, and had only the class name of an agent that another holds."""
     given, values = encode(agent), dict(recorded)
     for name in recorded.keys() & given.keys():
         was_opaque = isinstance(recorded[name], str) and not isinstance(given[name], str)
@@ -34,7 +34,7 @@ def in_todays_form(recorded: Mapping[str, Any], agent: Any) -> dict[str, Any]:
 
 
 def fixed_paths(agent: Any, path: str = "agent") -> Iterator[str]:
-    """Where the values are, such as `agent.inner.v_max`, that give the saved arrays their meaning."""
+    """The paths, such as `agent.inner.v_max`, of the values that give the saved arrays their meaning."""
     params = described_fields(agent)
     for field in dataclasses.fields(agent):
         if field.name in params and params[field.name].fixed:
@@ -60,13 +60,14 @@ def rebuild(cls: Any, recorded: Mapping[str, Any], fix: str) -> Any:
 
 
 def _encode_other(value: Any) -> Any:
+    """The value of a field that is not a `param`."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {_CLASS: type(value).__qualname__, **encode(value)}
     if any(_held(value)):
         return {str(key): _encode_other(each) for key, each in _items(value)}
     if not _has_text(value):
         return _as_json(value)
-    # Four digits tell most values apart, and fit far too many secrets to give one away.
+    # Four digits of a hash tell most values apart, and are far too few to give a secret away.
     return f"{_HIDDEN}{hashlib.sha256(json.dumps(_as_json(value)).encode()).hexdigest()[:4]}>"
 
 
