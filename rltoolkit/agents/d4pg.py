@@ -102,9 +102,9 @@ class D4PG(Checked):
         """The critic's cross-entropy against the n-step distribution of returns, projected back onto its atoms."""
         o_tm1, a_tm1, r_t, discount_t, o_t = agents.n_step_transition(batch, self.discount)
         a_t = jnp.tanh(nets.apply(networks.policy, state.target_policy, o_t))
-        probabilities_t = jax.nn.softmax(nets.apply(networks.critic, state.target_critic, o_t, a_t))
+        logits_t = nets.apply_for_target(networks.critic, state.target_critic, jax.random.fold_in(key, 2), o_t, a_t)
         returns = r_t[:, None] + discount_t[:, None] * self.atoms(state.target_critic)
-        target = agents.categorical_projection(returns, probabilities_t, self.atoms(state.critic))
+        target = agents.categorical_projection(returns, jax.nn.softmax(logits_t), self.atoms(state.critic))
 
         action = a_tm1.reshape(len(r_t), -1)
         logits, params, auxiliary = nets.apply_in_training(networks.critic, params, key, o_tm1, action)
@@ -121,7 +121,9 @@ class D4PG(Checked):
         """The policy climbs the mean of the critic's distribution."""
         o_tm1, atoms = agents.n_step_transition(batch, self.discount).o_tm1, self.atoms(state.critic)
         outputs, params, auxiliary = nets.apply_in_training(networks.policy, params, key, o_tm1)
-        q = jnp.mean(jax.nn.softmax(nets.apply(networks.critic, state.critic, o_tm1, jnp.tanh(outputs))) @ atoms)
+        action = jnp.tanh(outputs)
+        logits = nets.apply_for_target(networks.critic, state.critic, jax.random.fold_in(key, 2), o_tm1, action)
+        q = jnp.mean(jax.nn.softmax(logits) @ atoms)
         scale = jnp.minimum(atoms[-1] - atoms[0], 1)  # or the gradient of tiny returns would vanish beside Adam's ε
         return Loss(-q / scale, {"q": q}, params, auxiliary)
 

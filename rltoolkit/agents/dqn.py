@@ -99,7 +99,7 @@ class PlainDQN(Checked):
     ) -> Loss:
         """The error of Q(s, a) against r + γ max Q'(s', ·), where Q' is the target network."""
         o_tm1, a_tm1, r_t, discount_t, o_t = agents.n_step_transition(batch, self.discount, self.max_abs_reward)
-        q_t = nets.apply(networks.q, state.target_params, o_t)
+        q_t = nets.apply_for_target(networks.q, state.target_params, jax.random.fold_in(key, 1), o_t)
         target = r_t + discount_t * agents.value_of(q_t, agents.greedy(q_t, agents.action_mask(o_t)))
         q_tm1, params, auxiliary = nets.apply_in_training(networks.q, params, key, o_tm1)
         q = agents.value_of(q_tm1, a_tm1.reshape(-1))
@@ -227,8 +227,8 @@ class DQN(PlainDQN):
         evaluation: bool,
     ) -> tuple[Array, Tree, Tree]:
         epsilon = self.evaluation_epsilon if evaluation else self.epsilon(context)
-        noise_key = None if evaluation else jax.random.fold_in(key, 0)
-        q = self._mean_return(policy, self._predict(networks, policy, step.observation, noise_key))
+        noise_key = jax.random.fold_in(key, 0) if self.noisy and not evaluation else None
+        q = self._mean_return(policy, jnp.atleast_3d(nets.apply(networks.q, policy, step.observation, key=noise_key)))
         legal = agents.action_mask(step.observation)
         if self.max_random_repeat > 1 and not evaluation:
             action, carry = agents.epsilon_z_greedy(q, legal, epsilon, key, carry, self.max_random_repeat)
@@ -267,16 +267,20 @@ class DQN(PlainDQN):
         """What the head should predict for the actions taken, [N, K]. For a scalar head, K is 1."""
         o_tm1, a_tm1, r_t, discount_t, o_t = transition
         online, old = state.params, state.target_params
-        outputs_t = self._predict(networks, old, o_t, jax.random.fold_in(key, 1))
+
+        def predict(params: hk.Params, observation: Tree, draw: int) -> Array:
+            """The head's outputs [N, A, K]. With noisy layers, each draw has noise of its own."""
+            return jnp.atleast_3d(nets.apply_for_target(networks.q, params, jax.random.fold_in(key, draw), observation))
 
         # The next action. In double Q-learning (van Hasselt et al., 2016) the online network picks it.
+        outputs_t = predict(old, o_t, draw=1)
         if self.double_q:
-            q_t = self._mean_return(online, self._predict(networks, online, o_t, jax.random.fold_in(key, 2)))
+            q_t = self._mean_return(online, predict(online, o_t, draw=2))
         else:
             q_t = self._mean_return(old, outputs_t)
         if self.munchausen:
             tau, alpha = self.entropy_temperature, self.munchausen_coefficient
-            q_tm1 = self._mean_return(old, self._predict(networks, old, o_tm1, jax.random.fold_in(key, 3)))
+            q_tm1 = self._mean_return(old, predict(old, o_tm1, draw=3))
             log_pi_tm1 = agents.log_softmax_policy(q_tm1, agents.action_mask(o_tm1), tau)
             log_pi_t = agents.log_softmax_policy(q_t, agents.action_mask(o_t), tau)
             log_pi_a_tm1 = agents.value_of(log_pi_tm1, a_tm1.reshape(-1))
@@ -355,10 +359,6 @@ class DQN(PlainDQN):
             )
         follows_returns = self.head == "categorical" and None in (self.v_min, self.v_max)
         return agents.with_return_bound(params) if follows_returns else params
-
-    def _predict(self, networks: Networks, params: hk.Params, observation: Tree, noise_key: Array | None) -> Array:
-        """The head's outputs [B, A, K], with fresh noise if the layers are noisy and there is a key."""
-        return jnp.atleast_3d(nets.apply(networks.q, params, observation, key=noise_key if self.noisy else None))
 
     def _mean_return(self, params: hk.Params, outputs: Array) -> Array:
         """What outputs [..., K] of the network with these parameters expect, in the units of the rewards."""

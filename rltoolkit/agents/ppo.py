@@ -160,7 +160,7 @@ class PPO(Checked):
 
         # One epoch over whole unrolls skips this: `loss` gets the targets from the pass that it makes anyway.
         if self.num_epochs > 1 or batch.mask.shape[1] % self.num_minibatches:
-            outputs = agents.unroll_actor_critic(networks, state.policy, batch)
+            outputs = agents.unroll_actor_critic(networks, state.policy, batch, jax.random.fold_in(key, 3))
             targets, returns = self.targets(outputs, state.returns, batch)
             state = state._replace(returns=returns)
             steps = batch._replace(step=jax.tree.map(lambda leaf: leaf[:-1], batch.step), extras=targets)

@@ -129,7 +129,8 @@ class R2D2(Checked):
         self, params: hk.Params, networks: Networks, state: State, batch: Batch, key: Array, context: Context
     ) -> Loss:
         """The squared n-step errors of double Q-learning, over the steps after the burn-in (section 2.3)."""
-        target_q = self.q_values(networks, state.target_params, batch)
+        inputs = self._burn_in(networks, state.target_params, batch)
+        target_q, _ = nets.apply_for_target(networks.unroll, state.target_params, jax.random.fold_in(key, 1), *inputs)
         inputs = self._burn_in(networks, state.params, batch)
         (q, _), params, auxiliary = nets.apply_in_training(networks.unroll, params, key, *inputs)
         errors = self._errors(q, target_q, batch)
@@ -159,7 +160,7 @@ class R2D2(Checked):
         return self._mixed_priorities(self._errors(q, q, batch), batch)
 
     def q_values(self, networks: Networks, params: hk.Params, batch: Batch) -> Array:
-        """The network's outputs [trace_length + 1, N, A] for the steps after the burn-in."""
+        """The network's outputs [trace_length + 1, N, A] for the steps after the burn-in, as in acting."""
         return nets.apply(networks.unroll, params, *self._burn_in(networks, params, batch))[0]
 
     def epsilon(self, context: Context) -> Array:

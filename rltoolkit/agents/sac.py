@@ -99,7 +99,8 @@ class SAC(Checked):
         o_tm1, a_tm1, r_t, discount_t, o_t = agents.n_step_transition(batch, self.discount)
         mean, log_sigma = _gaussian(nets.apply(networks.policy, state.policy, o_t))
         a_t, log_pi_t = agents.sample_squashed_gaussian(mean, log_sigma, key)
-        v_t = networks.q_values(state.target_critics, o_t, a_t).min(axis=0) - self.temperature(state) * log_pi_t
+        q_t = networks.q_values(state.target_critics, jax.random.fold_in(key, 2), o_t, a_t).min(axis=0)
+        v_t = q_t - self.temperature(state) * log_pi_t
         return agents.critics_loss(networks.critic, params, key, o_tm1, a_tm1, target=r_t + discount_t * v_t)
 
     def policy_loss(
@@ -115,7 +116,7 @@ class SAC(Checked):
         (policy, log_temperature), o_tm1 = params, agents.n_step_transition(batch, self.discount).o_tm1
         outputs, policy, auxiliary = nets.apply_in_training(networks.policy, policy, key, o_tm1)
         action, log_pi = agents.sample_squashed_gaussian(*_gaussian(outputs), key)
-        q = networks.q_values(state.critics, o_tm1, action).min(axis=0)
+        q = networks.q_values(state.critics, jax.random.fold_in(key, 2), o_tm1, action).min(axis=0)
         value = jnp.mean(self.temperature(state) * log_pi - q)
         entropy = -jax.lax.stop_gradient(log_pi.mean())
         metrics = {"policy_loss": value, "entropy": entropy}

@@ -7,6 +7,7 @@ import dataclasses
 from typing import NamedTuple
 
 import haiku as hk
+import jax
 import jax.numpy as jnp
 import optax
 
@@ -91,7 +92,7 @@ class TD3(Checked):
         o_tm1, a_tm1, r_t, discount_t, o_t = agents.n_step_transition(batch, self.discount)
         a_t = jnp.tanh(nets.apply(networks.policy, state.target_policy, o_t))
         a_t = agents.add_action_noise(a_t, key, self.target_sigma, self.noise_clip)
-        v_t = networks.q_values(state.target_critics, o_t, a_t).min(axis=0)
+        v_t = networks.q_values(state.target_critics, jax.random.fold_in(key, 2), o_t, a_t).min(axis=0)
         return agents.critics_loss(networks.critic, params, key, o_tm1, a_tm1, target=r_t + discount_t * v_t)
 
     def policy_loss(
@@ -100,7 +101,8 @@ class TD3(Checked):
         """The policy climbs the first critic: the deterministic policy gradient (eq. 1)."""
         o_tm1 = agents.n_step_transition(batch, self.discount).o_tm1
         outputs, params, auxiliary = nets.apply_in_training(networks.policy, params, key, o_tm1)
-        return Loss(-networks.q_values(state.critics[:1], o_tm1, jnp.tanh(outputs)).mean(), {}, params, auxiliary)
+        q = networks.q_values(state.critics[:1], jax.random.fold_in(key, 2), o_tm1, jnp.tanh(outputs))
+        return Loss(-q.mean(), {}, params, auxiliary)
 
     def update(self, networks: Networks, state: State, batch: Batch, key: Array, context: Context) -> Update:
         """The paper's algorithm 1: the critics at every step, and the policy and the targets after a delay."""
@@ -111,7 +113,7 @@ class TD3(Checked):
         state = state._replace(critics=critics, critic_optimizer=critic_optimizer, steps=state.steps + 1)
 
         def update_policy() -> Update:
-            arguments = networks, state, batch, key, context
+            arguments = networks, state, batch, jax.random.fold_in(key, 3), context
             policy, policy_optimizer, policy_loss = agents.gradient_step(
                 self.policy_loss, state.policy, arguments, optimizer, state.policy_optimizer
             )

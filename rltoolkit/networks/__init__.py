@@ -9,6 +9,7 @@ from rltoolkit.networks.heads import NoisyLinear, q_head
 from rltoolkit.networks.passes import (
     TrainingPass,
     apply,
+    apply_for_target,
     apply_in_training,
     auxiliary,
     init,
@@ -29,6 +30,7 @@ __all__ = [
     "Torso",
     "TrainingPass",
     "apply",
+    "apply_for_target",
     "apply_in_training",
     "auxiliary",
     "default_actor_critic",

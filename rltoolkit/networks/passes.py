@@ -35,9 +35,9 @@ class TrainingPass(NamedTuple):
 
 
 def is_training() -> bool:
-    """Inside a network: whether this is the pass that its weights learn from, or the one that creates them.
+    """Inside a network: whether it is being trained or created. It is false only under `apply`, as in acting.
 
-    Give it to `hk.BatchNorm`, and use dropout only if it is true. It is false for acting, evaluation and targets.
+    Give it to `hk.BatchNorm`, and use dropout only if it is true.
     """
     return _auxiliary.get() is not None
 
@@ -63,7 +63,7 @@ def init(function: Callable[..., Tree], key: Array, *inputs: Tree) -> hk.Params:
 
 
 def apply(function: Callable[..., Tree], params: hk.Params, *inputs: Tree, key: Array | None = None) -> Tree:
-    """The outputs of a Haiku function for acting or for a target. It may read its state, but not change it.
+    """The outputs of a Haiku function as it acts. It may read its state, but not change it.
 
     Args:
         function: It sees `is_training()` as false.
@@ -93,6 +93,15 @@ def apply_in_training(function: Callable[..., Tree], params: hk.Params, key: Arr
         weights = weights_of(params)
         outputs, state = hk.transform_with_state(function).apply(weights, params.get(_STATE), key, *inputs)
     return TrainingPass(outputs, _joined(weights, state), heads[0] if heads else None)
+
+
+def apply_for_target(function: Callable[..., Tree], params: hk.Params, key: Array, *inputs: Tree) -> Tree:
+    """The outputs of a training pass whose new state is dropped: for a target, or for a critic that scores a policy.
+
+    Batch norm then uses the batch's own statistics on both sides of a TD error, so that their noise largely cancels.
+    With running averages on one side, values are learned badly.
+    """
+    return apply_in_training(function, params, key, *inputs).outputs
 
 
 def weights_of(params: Tree) -> Tree:

@@ -33,9 +33,10 @@ class PolicyAndCritic(NamedTuple):
         critics = tuple(passes.init(self.critic, key, observation, action) for key in critic_keys)
         return passes.init(self.policy, policy_key, observation), critics
 
-    def q_values(self, critics: Sequence[hk.Params], observation: Tree, action: Array) -> Array:
-        """Each critic's values, [C, B]. On a CPU, one call for each is faster than a batched matrix product."""
-        values = [passes.apply(self.critic, params, observation, action) for params in critics]
+    def q_values(self, critics: Sequence[hk.Params], key: Array, observation: Tree, action: Array) -> Array:
+        """Each critic's values [C, B], by `apply_for_target`. On a CPU, a call for each is faster than one for all."""
+        pairs = zip(critics, jax.random.split(key, len(critics)), strict=True)
+        values = [passes.apply_for_target(self.critic, params, key, observation, action) for params, key in pairs]
         return jnp.stack([value.reshape(len(action)) for value in values])
 
 

@@ -17,7 +17,7 @@ import optax
 import pytest
 
 import rltoolkit
-from rltoolkit import agents, experiments, networks
+from rltoolkit import agents, experiments, networks, specs
 from rltoolkit.agents import registry
 from rltoolkit.run_folder import checkpoints
 from tests import toy
@@ -152,6 +152,22 @@ def test_an_edited_agent_keeps_its_priorities_its_tuning_and_its_resume(tmp_path
     replay = toy.saved(tmp_path).read(checkpoints.part_of(0, "replay_00000"))
     (priorities,) = ending_in(replay, "priorities").values()
     assert len(np.unique(priorities)) > len(priorities) / 2
+
+
+@pytest.mark.parametrize("name", ["dqn", "r2d2", "sac", "td3", "d4pg"])
+def test_batch_norm_treats_both_sides_of_a_td_error_alike(name):
+    agent, modes = registry.agent_class(name)(**SETTINGS[name]), []
+    is_discrete = name in ("dqn", "r2d2")
+    choice = specs.ArraySpec((), np.int32, 0, 1, discrete=True)
+    nets = agent.networks(spec := dataclasses.replace(linear.SPEC, actions=choice) if is_discrete else linear.SPEC)
+    field = nets._fields[0] if is_discrete else "critic"
+    watched = nets._replace(**{field: lambda *x: modes.append(networks.is_training()) or getattr(nets, field)(*x)})
+    state = jax.eval_shape(lambda: agent.init(nets, spec, linear.KEY))
+    batch = linear.problem(registry.agent_class("td3")())[2]
+    if is_discrete:
+        batch = batch._replace(action=np.zeros((1, linear.N), np.int32), carry=agent.initial_carry(nets, linear.N))
+    jax.eval_shape(lambda state: agent.update(watched, state, batch, linear.KEY, linear.LATE).state, state)
+    assert len(modes) >= 2 and all(modes)
 
 
 def test_a_term_added_to_a_delayed_policy_loss_is_reported_only_when_it_is_computed():
