@@ -11,12 +11,19 @@ from rltoolkit.errors import InputError
 from rltoolkit.specs import Array, ArraySpec, Tree
 
 # Finite, so that a state with no legal action, such as a final one, gives a uniform choice and no NaN.
-_ILLEGAL, _ABSENT = -1e8, -1e9
+_ILLEGAL = -1e8  # the logit of a category that the mask forbids
+_ABSENT = -1e9  # of one that only pads an element to the width of the widest
 _LOG_STD_RANGE = (-10.0, 2.0)  # an entropy bonus would raise an action that has no effect without limit
 
 
 def policy_head(features: Array, specs: Tree, initial_std: float = 1.0) -> Tree:
-    """The parameters of an `ActionDistribution`. It starts close to uniform, or centred on 0."""
+    """The parameters of an `ActionDistribution`. It starts close to uniform, or centred on 0.
+
+    Args:
+        features: [B, F].
+        specs: The actions. The result has an array for each spec.
+        initial_std: The standard deviation of continuous actions at the start. It is one for all states.
+    """
 
     def head(spec: ArraySpec) -> Array:
         shape = (*spec.shape, int(np.max(spec.num_values))) if spec.discrete else spec.shape
@@ -31,7 +38,9 @@ def policy_head(features: Array, specs: Tree, initial_std: float = 1.0) -> Tree:
 
 
 class ActionDistribution:
-    """Samples are not clipped to the bounds: the actor does that on their way to the env.
+    """A distribution over any tree of actions, in which each element is an independent categorical or Gaussian.
+
+    Samples are not clipped to the bounds: the actor does that on their way to the env.
 
     Args:
         specs: The actions, with discrete ones counting from 0.
@@ -56,17 +65,21 @@ class ActionDistribution:
         self._axes = [tuple(range(-len(spec.shape), 0)) for spec in leaves]
 
     def sample(self, key: Array) -> Tree:
+        """Random actions, [..., *spec.shape] for each spec."""
         keys = [key] if len(self._parts) == 1 else jax.random.split(key, len(self._parts))
         samples = [part.sample(key) for part, key in zip(self._parts, keys, strict=True)]
         return jax.tree.unflatten(self._structure, samples)
 
     def mode(self) -> Tree:
+        """The likeliest actions."""
         return jax.tree.unflatten(self._structure, [part.mode() for part in self._parts])
 
     def log_prob(self, action: Tree) -> Array:
+        """The log probability or density [...] of each whole action."""
         return self._total([part.log_prob(a) for part, a in zip(self._parts, jax.tree.leaves(action), strict=True)])
 
     def entropy(self) -> Array:
+        """The entropy [...], summed over the action's elements."""
         return self._total([part.entropy() for part in self._parts])
 
     def _total(self, elements: list[Array]) -> Array:

@@ -11,6 +11,11 @@ class NoisyLinear(hk.Module):
     """A linear layer with factorised Gaussian noise on its weights (Fortunato et al., 2018, eqs. 9 to 11).
 
     Each call draws one set of weights for its whole batch. Without a random key, the layer uses the mean weights.
+
+    Args:
+        size: The width of its output.
+        noise: σ₀, the size of the noise at the start.
+        name: The Haiku module's name.
     """
 
     def __init__(self, size: int, noise: float = 0.5, name: str | None = None) -> None:
@@ -40,10 +45,15 @@ def q_head(
 ) -> Array:
     """Action values [B, A], or their distributions [B, A, num_atoms].
 
-    Duelling splits them into a value and advantages (Wang et al., 2016). With `noise`, the layer is a
-    `NoisyLinear`.
+    Args:
+        features: [B, F].
+        num_actions: A.
+        dueling: Predict a state's value and each action's advantage, and add them (Wang et al., 2016, eq. 9).
+        num_atoms: The size of a distribution. None: one value for each action.
+        noise: If given, the layer is a `NoisyLinear` with this σ₀.
     """
-    size, name = (num_actions + dueling) * (num_atoms or 1), "value_and_advantages" if dueling else "q"
+    rows, name = (1 + num_actions, "value_and_advantages") if dueling else (num_actions, "q")
+    size = rows * (num_atoms or 1)
     outputs = (hk.Linear(size, name=name) if noise is None else NoisyLinear(size, noise, name))(features)
     if num_atoms is not None:
         outputs = outputs.reshape(len(outputs), -1, num_atoms)

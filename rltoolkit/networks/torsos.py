@@ -15,6 +15,7 @@ from rltoolkit.specs import Array, ArraySpec, Tree
 
 ImageNetwork = Literal["nature", "small", "sample_factory", "resnet"]
 
+_LARGE_SIDE = 36  # pixels: the smallest image that all of these convolutions fit
 _CONVOLUTIONS = {  # channels, kernel and stride
     "nature": [(32, 8, 4), (64, 4, 2), (64, 3, 1)],  # Mnih et al. (2015)
     "small": [(16, 8, 4), (32, 4, 2)],  # Mnih et al. (2013)
@@ -40,7 +41,17 @@ def default_torso(
     image_network: ImageNetwork = "nature",
     image_activation: Callable = jax.nn.relu,
 ) -> Torso:
-    """Encodes each part of the observation as its spec suggests, and joins the parts in an MLP."""
+    """Encodes each part of the observation as its spec suggests, and joins the parts in an MLP.
+
+    Categories become one-hot vectors, bytes are scaled to [0, 1], and images pass through convolutions.
+
+    Args:
+        specs: Of the observations.
+        hidden_sizes: The widths of the dense layers.
+        activation: The function after each dense layer.
+        image_network: Which convolutions encode an image.
+        image_activation: The function after each convolution.
+    """
 
     def encode(spec: ArraySpec, value: Array) -> Array:
         value = _as_floats(spec, value)
@@ -61,7 +72,7 @@ def default_torso(
 def is_image(spec: ArraySpec) -> bool:
     """Whether the default torso treats this part of an observation as an image."""
     rank = len(spec.shape)
-    large = (rank == 2 and min(spec.shape) >= 36) or (rank == 4 and min(spec.shape[1:3]) >= 36)
+    large = (rank == 2 and min(spec.shape) >= _LARGE_SIDE) or (rank == 4 and min(spec.shape[1:3]) >= _LARGE_SIDE)
     return not _is_one_hot(spec) and (rank == 3 or large)
 
 
@@ -80,12 +91,13 @@ def _as_floats(spec: ArraySpec, value: Array) -> Array:
 
 
 def _channels_last(image: Array) -> Array:
+    """[B, H, W, C], from grey frames, a stack of colour frames, or an image whose channels seem to come first."""
     if image.ndim == 3:
         return image[..., None]
     if image.ndim == 5:  # a stack of colour frames
         return jnp.moveaxis(image, 1, 3).reshape(len(image), *image.shape[2:4], -1)
     first, *last_two = image.shape[1:]
-    channels_first = first <= 4 < last_two[1] or first < 36 <= min(last_two)
+    channels_first = first <= 4 < last_two[1] or first < _LARGE_SIDE <= min(last_two)
     return jnp.moveaxis(image, 1, 3) if channels_first else image
 
 
@@ -94,7 +106,9 @@ def _convolve(image: Array, network: ImageNetwork, activation: Callable) -> Arra
     if network == "resnet":
         return _resnet(image, activation)
     side = min(image.shape[1:3])
-    for channels, kernel, stride in _CONVOLUTIONS[network] if side >= 36 else [(16, 3, 1)] if side >= 5 else []:
+    if side < 5:
+        return image
+    for channels, kernel, stride in _CONVOLUTIONS[network] if side >= _LARGE_SIDE else [(16, 3, 1)]:
         image = activation(conv2d(image, channels, kernel, stride))
     return image
 

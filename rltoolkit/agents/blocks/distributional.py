@@ -76,6 +76,7 @@ def with_return_bound(params: hk.Params, bound: Array = _FIRST_BOUND) -> hk.Para
 
 
 def has_return_bound(params: Tree) -> bool:
+    """Whether `with_return_bound` made these parameters."""
     return isinstance(params, dict) and "bound" in params.get("support", {})
 
 
