@@ -49,6 +49,7 @@ __all__ = [
     "greedy",
     "importance_weights",
     "init_actor_critic",
+    "init_optimizer",
     "initial_moments",
     "kl_estimate",
     "lambda_returns",

@@ -192,8 +192,8 @@ class D4PG(Checked):
         if None in (self.v_min, self.v_max):
             critic = agents.with_return_bound(critic)
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        policy_optimizer = optimizer.init(nets.weights_of(policy))
-        critic_optimizer = optimizer.init(nets.weights_of(critic))
+        policy_optimizer = agents.init_optimizer(optimizer, policy)
+        critic_optimizer = agents.init_optimizer(optimizer, critic)
         return State(policy, critic, policy, critic, policy_optimizer, critic_optimizer, jnp.int32(0))
 
     def policy(self, state: State) -> hk.Params:

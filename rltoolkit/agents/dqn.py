@@ -151,7 +151,7 @@ class PlainDQN(Checked):
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
         params = self._initial_params(networks, spec, key)
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        return State(params, params, optimizer.init(nets.weights_of(params)), jnp.int32(0))
+        return State(params, params, agents.init_optimizer(optimizer, params), jnp.int32(0))
 
     def policy(self, state: State) -> hk.Params:
         return state.params

@@ -229,7 +229,7 @@ class PPO(Checked):
         moments = agents.observation_moments(spec.observations, self.normalize_observations, self.normalize_pixels)
         policy = agents.init_actor_critic(networks, spec.observations, moments, key)
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        return State(policy, optimizer.init(nets.weights_of(policy.params)), agents.initial_moments(), jnp.ones(()))
+        return State(policy, agents.init_optimizer(optimizer, policy.params), agents.initial_moments(), jnp.ones(()))
 
     def policy(self, state: State) -> ActorCriticPolicy:
         return state.policy

@@ -210,7 +210,7 @@ class R2D2(Checked):
         inputs = zeros(spec.observations, 1, 1), jnp.zeros((1, 1), jnp.int32), jnp.zeros((1, 1), jnp.int8)
         params = nets.init(networks.unroll, key, *inputs, networks.initial_core(1))
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        return State(params, params, optimizer.init(nets.weights_of(params)), jnp.int32(0))
+        return State(params, params, agents.init_optimizer(optimizer, params), jnp.int32(0))
 
     def policy(self, state: State) -> hk.Params:
         return state.params

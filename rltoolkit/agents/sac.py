@@ -172,8 +172,8 @@ class SAC(Checked):
         policy, critics = networks.init(spec.observations, key, num_critics=2)
         log_temperature = jnp.float32(math.log(self.initial_temperature))
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        policy_optimizer = optimizer.init((nets.weights_of(policy), log_temperature))
-        critic_optimizer = optimizer.init(nets.weights_of(critics))
+        policy_optimizer = agents.init_optimizer(optimizer, (policy, log_temperature))
+        critic_optimizer = agents.init_optimizer(optimizer, critics)
         return State(policy, critics, critics, log_temperature, policy_optimizer, critic_optimizer)
 
     def policy(self, state: State) -> hk.Params:

@@ -154,8 +154,8 @@ class TD3(Checked):
     def init(self, networks: Networks, spec: EnvironmentSpec, key: Array) -> State:
         policy, critics = networks.init(spec.observations, key, num_critics=2)
         optimizer = self.optimizer(Context(env_steps=0.0, progress=0.0))
-        policy_optimizer = optimizer.init(nets.weights_of(policy))
-        critic_optimizer = optimizer.init(nets.weights_of(critics))
+        policy_optimizer = agents.init_optimizer(optimizer, policy)
+        critic_optimizer = agents.init_optimizer(optimizer, critics)
         return State(policy, critics, policy, critics, policy_optimizer, critic_optimizer, jnp.int32(0))
 
     def policy(self, state: State) -> hk.Params:

@@ -189,3 +189,25 @@ def test_an_optimiser_that_needs_the_value_of_the_loss_gets_it():
         lambda w: agents.gradient_step(lambda w: agents.Loss(w**2, {}, w), w, (), optimizer, optimizer.init(w))
     )
     assert step(4.0)[0] == pytest.approx(2.0)  # 4 - f / f'
+
+
+@pytest.mark.parametrize(
+    ("change_loss", "optimizer", "message"),
+    [
+        (lambda loss: loss.value + 1, optax.sgd(1), "must return an agents.Loss"),
+        (lambda loss: loss.plus("mine", jnp.ones(3)), optax.sgd(1), r"'mine' has shape \(3,\)"),
+        (lambda loss: loss._replace(value=jnp.ones(3)), optax.sgd(1), r"loss has shape \(3,\)"),
+        (lambda loss: loss, optax.adam, "`optimizer` returned <function adam"),
+    ],
+)
+def test_a_slip_in_an_edit_is_named(change_loss, optimizer, message):
+    class Slipped(registry.agent_class("td3")):
+        def loss(self, *arguments):
+            return change_loss(super().loss(*arguments))
+
+        def optimizer(self, context):
+            return optimizer
+
+    with pytest.raises(rltoolkit.InputError, match=message):
+        nets, state, batch = linear.problem(Slipped())
+        linear.updater(Slipped(), nets)(state, batch)

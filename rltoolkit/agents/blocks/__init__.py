@@ -46,6 +46,7 @@ from rltoolkit.agents.blocks.optimizers import (
     Loss,
     Optimizer,
     gradient_step,
+    init_optimizer,
     linear_schedule,
     soft_update,
     update_if,

@@ -11,6 +11,7 @@ import optax
 from rltoolkit import core
 from rltoolkit.agents.blocks.distributional import has_return_bound, with_return_bound
 from rltoolkit.core.protocol import Update
+from rltoolkit.errors import InputError
 from rltoolkit.networks import weights_of, with_weights
 from rltoolkit.specs import Array, Tree
 
@@ -36,6 +37,8 @@ class Loss(NamedTuple):
 
     def plus(self, name: str, term: Array, weight: Array = 1.0) -> "Loss":
         """Adds `weight * term` to the value, and logs the scalar `term` under `name`."""
+        if jnp.shape(term) != ():
+            raise InputError(f"The loss term {name!r} has shape {jnp.shape(term)}. Give one number, such as its mean.")
         return self._replace(value=self.value + weight * term, metrics={**self.metrics, name: term})
 
 
@@ -85,6 +88,16 @@ class Adam:
         return optax.apply_updates(params, changes), state
 
 
+def init_optimizer(optimizer: Optimizer, params: Tree) -> optax.OptState:
+    """The optimiser's first state for `gradient_step`. `params` are those of one network, or a tree of them."""
+    if isinstance(optimizer, type) or not hasattr(optimizer, "init"):
+        raise InputError(
+            f"The agent's `optimizer` returned {optimizer!r:.80}. "
+            "Return an optimiser that has been given its settings, such as optax.adam(self.learning_rate)."
+        )
+    return optimizer.init(weights_of(params))
+
+
 def gradient_step(
     loss: Callable[..., Loss],
     params: Tree,
@@ -100,7 +113,7 @@ def gradient_step(
         params: Of one network, or a tree of them. The optimiser does not see their state.
         arguments: The function's other arguments. They get no gradient.
         optimizer: Any optax optimiser, or `Adam`.
-        optimizer_state: At first, `optimizer.init(networks.weights_of(params))`.
+        optimizer_state: From `init_optimizer`, or from the last step.
         scale: [] A factor on the optimiser's step.
 
     Returns:
@@ -109,6 +122,13 @@ def gradient_step(
 
     def value_and_loss(weights: Tree) -> tuple[Array, Loss]:
         result = loss(with_weights(params, weights), *arguments)
+        if not isinstance(result, Loss):
+            raise InputError(
+                "The agent's loss must return an agents.Loss, not a bare value. "
+                "To add a term, return super().loss(...).plus(name, term)."
+            )
+        if jnp.shape(result.value) != ():
+            raise InputError(f"The loss has shape {jnp.shape(result.value)}. Make it one number, such as its mean.")
         return result.value, result
 
     weights = weights_of(params)
