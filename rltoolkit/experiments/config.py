@@ -36,19 +36,13 @@ class ExperimentConfig(Settings):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if isinstance(self.agent, type):
-            raise InputError(f"agent must be an instance: write {self.agent.__name__}(), with the parentheses.")
-        if not (isinstance(self.agent, Agent) and dataclasses.is_dataclass(self.agent)):
-            missing = [name for name in vars(Agent) if name[0] != "_" and not hasattr(self.agent, name)]
-            lack = f"lacks the methods {', '.join(missing)}" if missing else "is not a dataclass"
-            raise InputError(f"agent must be an agent such as dqn.DQN(), but {self.agent!r} {lack}.")
+        check_agent(self.agent)
         if not callable(self.environment_factory):
             raise InputError(
                 f"environment_factory must be a function that makes a new env, such as "
                 f"`lambda seed: gymnasium.make(name)`, but it is {self.environment_factory!r}."
             )
-        if not (self.network_factory is None or callable(self.network_factory)):
-            raise InputError(f"network_factory must be a function of the spec, but it is {self.network_factory!r}.")
+        check_network_factory(self.network_factory)
         for name in ("logger_factories", "episode_observers"):
             functions = getattr(self, name)
             if not (isinstance(functions, tuple | list) and all(map(callable, functions))):
@@ -59,3 +53,17 @@ class ExperimentConfig(Settings):
 
     def _code(self) -> UserCode:
         return UserCode(self.agent, self.environment_factory, self.network_factory, self.episode_observers)
+
+
+def check_agent(agent: object) -> None:
+    if isinstance(agent, type):
+        raise InputError(f"agent must be an instance: write {agent.__name__}(), with the parentheses.")
+    if not (isinstance(agent, Agent) and dataclasses.is_dataclass(agent)):
+        missing = [name for name in vars(Agent) if name[0] != "_" and not hasattr(agent, name)]
+        lack = f"lacks the methods {', '.join(missing)}" if missing else "is not a dataclass"
+        raise InputError(f"agent must be an agent such as dqn.DQN(), but {agent!r} {lack}.")
+
+
+def check_network_factory(network_factory: object) -> None:
+    if not (network_factory is None or callable(network_factory)):
+        raise InputError(f"network_factory must be a function of the spec, but it is {network_factory!r}.")

@@ -16,6 +16,7 @@ from rltoolkit.core.named_arrays import from_named_arrays, named_arrays
 from rltoolkit.core.xla import settings
 from rltoolkit.environments import fitting, masks
 from rltoolkit.errors import InputError
+from rltoolkit.experiments import config
 from rltoolkit.nodes import evaluation
 from rltoolkit.run_folder import checkpoints, folders, network_probe, records
 from rltoolkit.specs import FIRST, MID, Array, EnvironmentSpec, Step, Tree
@@ -77,6 +78,11 @@ def load_policy(
         network_factory: The run's network factory, if it had one.
         seed: For the random numbers of a policy that samples its actions.
     """
+    if not isinstance(workdir, str | os.PathLike):
+        raise InputError(f"workdir must be the path of a run folder, but it is {workdir!r:.80}.")
+    if agent is not None:
+        config.check_agent(agent)
+    config.check_network_factory(network_factory)
     folder = pathlib.Path(workdir).expanduser()
     record = folders.read_record(folder)
     saved = _find_checkpoint(folder, record, checkpoint)

@@ -169,3 +169,17 @@ def test_no_value_of_a_stored_run_comes_from_todays_defaults(path):
     for cls, recorded in [(Settings, record), (registry.agent_class(record["agent_name"]), record["agent"])]:
         unknown = described_fields(cls).keys() - recorded.keys() - earlier_defaults.added(cls).keys()
         assert not unknown, f"Add these fields of {cls.__name__} to run_folder/earlier_defaults.py"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"workdir": None}, "workdir must be the path of a run folder"),
+        ({"agent": dqn.DQN}, r"write DQN\(\), with the parentheses"),
+        ({"agent": "dqn"}, "agent must be an agent such as"),
+        ({"network_factory": 3}, "network_factory must be a function"),
+    ],
+)
+def test_load_policy_refuses_arguments_of_the_wrong_kind(arguments, message):
+    with pytest.raises(InputError, match=message):
+        rltoolkit.load_policy(**{"workdir": FIXTURE / "run"} | arguments)
