@@ -11,6 +11,8 @@ from rltoolkit.fields import About, Checked, described_fields
 from rltoolkit.replay import Batch, Table
 from rltoolkit.specs import Array, EnvironmentSpec, Step, Tree
 
+_FOR_SUBCLASSES = ("loss", "policy_loss", "optimizer", "auxiliary_head")  # a built-in agent calls these on itself
+
 
 @dataclasses.dataclass(frozen=True)
 class AddOn(Checked):
@@ -37,6 +39,12 @@ class AddOn(Checked):
             raise InputError(
                 f"{name} and the {type(held).__name__} that it holds both have a hyperparameter named "
                 f"{min(shared)!r}. Give the add-on's another name."
+            )
+        unused = [method for method in _FOR_SUBCLASSES if hasattr(type(self), method)]
+        if unused and type(self).update is AddOn.update:
+            raise InputError(
+                f"{name}.{unused[0]} would never be called, because the held agent's `update` calls its own. "
+                f"Subclass {type(innermost(held)).__name__} instead, or give the add-on an `update` that uses it."
             )
 
     def __getattr__(self, name: str) -> Any:
@@ -127,6 +135,11 @@ def with_values(agent: Any, values: Mapping[str, object], *, check: bool = True)
     for name, value in own.items():
         object.__setattr__(changed, name, value)  # the dataclass is frozen
     return changed
+
+
+def innermost(agent: Agent) -> Agent:
+    """The agent without its add-ons."""
+    return list(_layers(agent))[-1]
 
 
 def _layers(agent: Agent) -> Iterator[Agent]:

@@ -9,7 +9,7 @@ import sys
 import haiku as hk
 import pytest
 
-from rltoolkit import cli, environments, experiments, networks
+from rltoolkit import InputError, agents, cli, environments, experiments, networks
 from rltoolkit.agents import dqn
 from tests import toy
 from tests.analysis.runs import FIXTURE
@@ -121,6 +121,58 @@ def test_a_script_that_names_another_env_gets_its_preset_and_folder(capsys):
     assert "Preset: dqn for Acrobot-v1." in capsys.readouterr().out
     agent = record("runs/dqn_Acrobot_0")["agent"]
     assert (agent["max_random_repeat"], agent["munchausen"]) == (6, False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Plain(agents.AddOn):
+    """Changes nothing."""
+
+
+def completed(*words, agent=lambda flags: dqn.DQN(**flags.hyperparameters), **written):
+    """The config of a baseline script in which some values are written out."""
+    flags = cli.parse_flags("dqn", words)
+    given = {"seed": flags.seed, "workdir": flags.workdir} | written
+    given.setdefault("environment_factory", environments.NamedEnvironment(flags.env_name))
+    if "max_num_actor_steps" not in written:
+        given["max_num_actor_steps"] = flags.num_steps
+    return flags.complete(experiments.ExperimentConfig(agent=agent(flags), **given))
+
+
+def test_an_agent_inside_an_add_on_gets_the_right_preset_and_its_runs_values():
+    def held(flags):
+        return Plain(dqn.DQN(**flags.hyperparameters))
+
+    assert completed(agent=held, environment_factory=lambda seed: toy.Env()).agent == Plain(dqn.DQN())
+    first = completed(*TINY, "--agent.discount=0.5", "--eval_episodes=0", agent=held)
+    experiments.run_experiment(first)
+    assert completed(agent=held).agent == first.agent
+
+
+def test_a_scripts_own_values_stay_though_they_equal_a_presets():
+    tuned = experiments.preset("dqn", "CartPole-v1")
+    own, steps = dqn.DQN(learning_rate=tuned.agent.learning_rate), tuned.max_num_actor_steps
+    config = completed(agent=lambda _: own, max_num_actor_steps=steps, environment_factory=lambda seed: toy.Env())
+    assert (config.agent, config.max_num_actor_steps) == (own, steps)
+    assert own != dqn.DQN()
+
+
+def test_a_scripts_own_seed_names_its_folder():
+    assert completed(seed=7).workdir == "runs/dqn_CartPole-v1_7"
+    assert completed("--workdir=all", seed=7, workdir="all/7").workdir == "all/7"
+
+
+@pytest.mark.parametrize(
+    ("flag", "written"),
+    [
+        ("--workdir=new", {"workdir": "precious"}),
+        ("--num_steps=77777", {"max_num_actor_steps": 5000}),
+        ("--seed=3", {"seed": 7}),
+        ("--agent.n_step=7", {"agent": lambda _: Plain(dqn.DQN(n_step=2))}),
+    ],
+)
+def test_a_flag_that_the_script_overrides_is_refused(flag, written):
+    with pytest.raises(InputError, match=f"{flag} has no effect"):
+        completed(flag, "--overwrite", **written)
 
 
 def test_a_runs_config_does_not_fall_back_on_the_default_network(command):

@@ -54,7 +54,10 @@ def run_to_resume(workdir: str | pathlib.Path, agent_name: str, overwrite: bool 
         return None
     if registry.AGENTS.get(record["agent_name"]) not in (None, registry.AGENTS[agent_name]):  # None: a subclass
         return None
-    return _recorded(folder / folders.CONFIG, _with_defaults(record, agent_name), agent_name)
+    values = record["agent"]
+    while isinstance(values.get("agent"), dict):  # flags are for the agent inside any add-ons
+        values = values["agent"]
+    return _recorded(folder / folders.CONFIG, _with_defaults({**record, "agent": values}, agent_name), agent_name)
 
 
 def _read_toml(file: pathlib.Path, contents: Mapping[str, Any], agent_name: str) -> dict[str, Any]:
