@@ -2,8 +2,11 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 import numbers
+import os
+import pathlib
 import re
 import types
 import typing
@@ -57,7 +60,8 @@ def param(
 class Checked:
     """Makes a frozen dataclass check the names, types and limits of its fields when it is built."""
 
-    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __new__(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        _check_declarations(cls)
         check_names(cls, kwargs)
         return super().__new__(cls)
 
@@ -65,6 +69,19 @@ class Checked:
         cls = type(self)
         for name in described_fields(cls):
             object.__setattr__(self, name, check_value(cls, name, getattr(self, name), f"{cls.__name__}.{name}"))
+
+
+@functools.cache
+def _check_declarations(cls: Any) -> None:
+    """Refuses a subclass whose body declares a field, or changes a default, in a way that dataclasses ignore."""
+    defaults = {field.name: field.default for field in dataclasses.fields(cls) if "about" in field.metadata}
+    for name, value in inspect.getmembers(cls):
+        has_other_default = name in defaults and value != defaults[name] and not inspect.isdatadescriptor(value)
+        if has_other_default or isinstance(value, dataclasses.Field):
+            raise InputError(
+                f"The value of {name} in the body of {cls.__name__} would be ignored. Put "
+                f"@dataclasses.dataclass(frozen=True, kw_only=True) above the class, and write `{name}: TYPE = VALUE`."
+            )
 
 
 def described_fields(cls: Any) -> dict[str, About]:
@@ -105,6 +122,13 @@ def check_whole_number(value: Any, label: str, low: int) -> int:
     value = _coerce(value, int, label)
     _check_limits(value, About("", low=low), label)
     return value
+
+
+def check_path(value: Any, label: str) -> pathlib.Path:
+    """Checks an argument that names a file or a folder, and expands a leading `~`."""
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{label} must be a path, but it is {value!r:.80}.")
+    return pathlib.Path(value).expanduser()
 
 
 def parse(cls: Any, name: str, text: str, label: str) -> Any:

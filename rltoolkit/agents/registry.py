@@ -27,6 +27,8 @@ AGENTS = {
 
 def agent_class(name: str) -> Any:
     """The class of a built-in agent. It imports the agent, and with it JAX."""
+    if not isinstance(name, str):
+        raise InputError(f"Expected the name of a built-in agent, such as 'dqn', but got {name!r:.80}.")
     if name not in AGENTS:
         raise InputError(f"There is no agent named {name!r}. {suggest(name, AGENTS)}")
     module, attribute = AGENTS[name]

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,9 @@ from rltoolkit.specs import FIRST, IDLE, LAST, MID, ArraySpec, Step, Tree
 _REPEATED_STEPS = 200  # of each run that is compared with another
 
 
-def check_env(environment: str | factories.Factory, *, num_steps: int = 1200) -> list[Finding]:
+def check_env(
+    environment: str | factories.Factory, *, num_steps: int = 1200, on_finding: Callable[[Finding], None] | None = None
+) -> list[Finding]:
     """Plays random legal actions in an env, and looks for faults in its spaces, timesteps, seeding and isolation.
 
     It stops at a fault that makes the later checks pointless. An exception in the env is raised as it is.
@@ -30,6 +32,7 @@ def check_env(environment: str | factories.Factory, *, num_steps: int = 1200) ->
     Args:
         environment: An environment factory, or a name as `NamedEnvironment` takes it.
         num_steps: How many steps to play.
+        on_finding: Gets each finding at once, which shows how far the checks got if the env then hangs or raises.
 
     Returns:
         A finding for each check. The env is sound if none of them `is_fault`.
@@ -40,7 +43,12 @@ def check_env(environment: str | factories.Factory, *, num_steps: int = 1200) ->
             f"Expected an env's name or a function that makes a new env, such as `lambda seed: MyEnv()`, "
             f"but got {environment!r:.80}."
         )
-    return list(_findings(factory, check_whole_number(num_steps, "num_steps", low=2)))
+    findings = []
+    for finding in _findings(factory, check_whole_number(num_steps, "num_steps", low=2)):
+        findings.append(finding)
+        if on_finding:
+            on_finding(finding)
+    return findings
 
 
 def _findings(factory: factories.Factory, num_steps: int) -> Iterator[Finding]:

@@ -71,7 +71,7 @@ def evaluate(
     seed = check_whole_number(seed, "seed", low=0)
     run = SavedRun(workdir, checkpoint, member, agent, network_factory)
     num_envs = check_whole_number((run.record["num_envs"] or 1) if num_envs is None else num_envs, "num_envs", low=1)
-    factory, policy = environment_factory or run.environment_factory(), run.policy()
+    factory, policy = run.environment_factory(environment_factory), run.policy()
     env_seeds = seeds(seed, "evaluate", 0, min(episodes, num_envs))
     with contextlib.closing(factories.make_batch(factory, env_seeds, evaluation=True)) as env:
         played = play(policy, env, episodes, run.record["eval_max_steps"], seed)

@@ -83,7 +83,7 @@ def film(
     max_steps = check_whole_number(max_steps, "max_steps", low=1)
     seed = check_whole_number(seed, "seed", low=0)
     run = SavedRun(workdir, checkpoint, member, agent, network_factory)
-    factory = environment_factory or run.environment_factory()
+    factory = run.environment_factory(environment_factory)
     extras.require("video", "Filming")
     with output_files.named(output, list(_ENCODING)) as file, machine.variables(_headless_variables()):
         frames, episode_return = _record(run.policy(), factory, file.partial, max_steps, seed)

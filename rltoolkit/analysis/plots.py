@@ -3,14 +3,14 @@
 import dataclasses
 import os
 import pathlib
-from collections.abc import Sequence
-from typing import Literal
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
 
 from rltoolkit import extras
 from rltoolkit.analysis import run_logs
 from rltoolkit.errors import InputError
 from rltoolkit.experiments import output_files
-from rltoolkit.fields import Checked, param
+from rltoolkit.fields import Checked, check_path, param
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,8 +62,8 @@ def plot(
     Raises:
         InputError: A folder holds no run, or the runs have not logged what is to be shown.
     """
-    paths = [runs] if isinstance(runs, str | os.PathLike) else list(runs)
-    options = PlotOptions(show=(show,) if isinstance(show, str) else tuple(show), x=x, band=band, points=points)
+    paths = [check_path(run, "Each of runs") for run in _one_or_several(runs)]
+    options = PlotOptions(show=_one_or_several(show), x=x, band=band, points=points)
     if not paths:
         raise InputError("Name at least one run folder.")
     if not options.show:
@@ -74,9 +74,13 @@ def plot(
     found = run_logs.find(paths)
     if output is None:
         others = f"_and_{len(paths) - 1}_more" if len(paths) > 1 else ""
-        destination = output_files.new(pathlib.Path(f"{output_files.name_after(pathlib.Path(paths[0]))}{others}.png"))
+        destination = output_files.new(pathlib.Path(f"{output_files.name_after(paths[0])}{others}.png"))
     else:
         destination = output_files.named(output, output_files.PICTURES)
     with destination as file:
         figures.draw(found, file.partial, options.show, options.x, options.band, options.points)
     return PlotResult(file.path, [run.folder for run in found])
+
+
+def _one_or_several(value: object) -> tuple[Any, ...]:
+    return tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)

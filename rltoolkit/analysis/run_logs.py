@@ -1,6 +1,5 @@
 """Finds run folders, and groups those that are known to differ only in their seed."""
 
-import os
 import pathlib
 from collections.abc import Iterator, Sequence
 
@@ -12,11 +11,11 @@ _TOPOLOGY = ("launcher", "num_actors")  # in summary.json
 _LONGEST_LABEL = 90
 
 
-def find(paths: Sequence[str | os.PathLike[str]]) -> list[StoredRun]:
+def find(paths: Sequence[pathlib.Path]) -> list[StoredRun]:
     """Each path is a run folder, or a folder with runs below it, such as a sweep's."""
     found: dict[pathlib.Path, StoredRun] = {}
-    for path in map(pathlib.Path, paths):
-        if not (folders := list(_run_folders(path.expanduser(), depth=3))):
+    for path in paths:
+        if not (folders := list(_run_folders(path, depth=3))):
             raise InputError(f"{path} is not a run folder, and holds none: there is no {CONFIG} in it.")
         found |= {folder.resolve(): StoredRun(folder) for folder in folders}
     return list(found.values())

@@ -1,7 +1,7 @@
 """A run whose policy is to be played or exported."""
 
+import dataclasses
 import os
-import pathlib
 from typing import Literal
 
 from rltoolkit import experiments
@@ -10,6 +10,7 @@ from rltoolkit.core.model import NetworkFactory
 from rltoolkit.environments import factories
 from rltoolkit.errors import InputError
 from rltoolkit.experiments.requests import user_code
+from rltoolkit.fields import check_path
 from rltoolkit.run_folder import agent_values, folders
 
 _NEEDED = ["agent_name", "agent", "env_name", "custom_networks", "spec", "population", "tuned"]
@@ -27,7 +28,11 @@ class SavedRun:
         agent: Agent | type[Agent] | None,
         network_factory: NetworkFactory | None,
     ) -> None:
-        self.folder = pathlib.Path(workdir).expanduser()
+        self.folder = check_path(workdir, "workdir")
+        if not (agent is None or dataclasses.is_dataclass(agent)):
+            raise InputError(f"agent must be the run's agent or its class, but it is {agent!r:.80}.")
+        if not (network_factory is None or callable(network_factory)):
+            raise InputError(f"network_factory must be a function of the spec, but it is {network_factory!r:.80}.")
         self.record = record = folders.read_record(self.folder)
         self._checkpoint, self._member, self._network_factory = checkpoint, member, network_factory
         if missing := [key for key in _NEEDED if key not in record]:
@@ -53,8 +58,15 @@ class SavedRun:
             network_factory=self._network_factory,
         )
 
-    def environment_factory(self) -> factories.Factory:
-        """The run's own env, unless that would import a module which the user has never named."""
+    def environment_factory(self, given: factories.Factory | None) -> factories.Factory:
+        """The given env, or else the run's own, unless that would import a module which the user has never named."""
+        if callable(given):
+            return given
+        if given is not None:
+            raise InputError(
+                "environment_factory must be a function that makes a new env, such as "
+                f"`NamedEnvironment('CartPole-v1')`, but it is {given!r:.80}."
+            )
         if not (name := self.record["env_name"]):
             raise InputError(
                 "The run made its env in code, and a run folder holds none. "

@@ -45,12 +45,12 @@ def learn_step(
     metrics = {"batch_lag": lag.sum() / num_steps, "batch_lag_max": lag.max()}
 
     if sampler.max_lag is None:
-        update = model.agent.update(model.networks, state, batch, key, context)
+        update = _checked(model.agent.update(model.networks, state, batch, key, context))
     else:
         fresh = mask & (lag <= sampler.max_lag)
         metrics["stale_fraction"] = (mask & ~fresh).sum() / num_steps
         masked = model.as_declared({name: first._replace(mask=fresh)})  # a queue is always the only table
-        update = model.agent.update(model.networks, state, masked, key, context)
+        update = _checked(model.agent.update(model.networks, state, masked, key, context))
         # With nothing to learn from, an optimiser's momentum would still move the state.
         update = update._replace(state=where(fresh.any(), update.state, state))
 
@@ -66,6 +66,14 @@ def is_finite(update: Update) -> Array:
     The loss counts because clipping can turn the gradient of an infinite loss into zeros. No other metric does.
     """
     return all_finite((update.state, update.metrics.get("loss"), update.priorities))
+
+
+def _checked(update: object) -> Update:
+    if not isinstance(update, Update):
+        raise InputError(
+            f"An agent's `update` must return agents.Update(state, metrics), but it gave a {type(update).__name__}."
+        )
+    return update
 
 
 def _check_priorities(priorities: Array | None, batch_size: int) -> None:

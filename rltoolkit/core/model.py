@@ -50,6 +50,10 @@ class Model:
         tuned: Sequence[str] = (),
         num_slots: int = 1,
     ) -> None:
+        if isinstance(agent, type) or not isinstance(agent, Agent):
+            raise InputError(f"agent must be an agent such as dqn.DQN(), but it is {agent!r:.80}.")
+        if not isinstance(env_spec, EnvironmentSpec):
+            raise InputError(f"env_spec must be a spec, as in environments.to_batched(env).spec, not {env_spec!r:.80}.")
         agent = sized_for(agent, num_slots)
         self.agent: Agent = Tunable(agent, tuple(tuned)) if tuned else agent
         self.env_spec = env_spec

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Collection, Iterator, Sequence
 
 from rltoolkit.errors import InputError
+from rltoolkit.fields import check_path
 from rltoolkit.run_folder import files
 from rltoolkit.system import disk
 
@@ -28,7 +29,7 @@ class Output:
 @contextlib.contextmanager
 def named(name: str | os.PathLike[str], suffixes: Sequence[str]) -> Iterator[Output]:
     """The file that the user named, in place of any that is there."""
-    path = pathlib.Path(name).expanduser()
+    path = check_path(name, "output")
     if path.suffix.lower() not in suffixes:
         raise InputError(f"Cannot tell what to write to {str(name)!r}. End its name in {' or '.join(suffixes)}.")
     if os.path.isdir(path):

@@ -9,6 +9,7 @@ from rltoolkit.agents import registry
 from rltoolkit.environments import NamedEnvironment, names
 from rltoolkit.errors import InputError
 from rltoolkit.experiments.config import ExperimentConfig
+from rltoolkit.fields import described_fields
 
 
 def preset(
@@ -37,6 +38,12 @@ def preset(
     agent_class = registry.agent_class(agent_name)
     if not (isinstance(env_name, str) and env_name):
         raise InputError(f"env_name must be the name of an env, such as 'CartPole-v1', but it is {env_name!r:.80}.")
+    if not isinstance(hyperparameters, Mapping | None):
+        raise InputError(f"hyperparameters must be a dict of names to values, but it is {hyperparameters!r:.80}.")
+    if "agent" in settings:
+        raise InputError("An agent of your own would lose the tuned values. Pass hyperparameters={NAME: VALUE}.")
+    if misplaced := settings.keys() & described_fields(agent_class).keys() - described_fields(ExperimentConfig).keys():
+        raise InputError(f"{min(misplaced)} belongs to the agent. Pass hyperparameters={{{min(misplaced)!r}: VALUE}}.")
     tuned = registry.preset(agent_name, tables_for(agent_name, env_name), distributed=distributed)
     del tuned["env_name"]
     if "num_steps" in tuned:

@@ -5,9 +5,11 @@ import json
 import os
 import pathlib
 
+import numpy as np
 import pytest
 
 from rltoolkit import InputError, analysis, experiments
+from rltoolkit.agents import dqn
 from tests import toy
 from tests.analysis.runs import FIXTURE
 
@@ -53,3 +55,43 @@ def test_bad_arguments_write_nothing(call, message):
     with pytest.raises(InputError, match=message):
         call()
     assert not os.listdir()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: analysis.evaluate(None), "workdir must be a path"),
+        (lambda: analysis.evaluate(FIXTURE, agent="dqn"), "agent must be the run's agent"),
+        (lambda: analysis.evaluate(FIXTURE, network_factory=3), "network_factory must be a function"),
+        (lambda: analysis.evaluate(FIXTURE, environment_factory="Acrobot-v1"), "NamedEnvironment"),
+        (lambda: analysis.plot(None), "Each of runs must be a path"),
+        (lambda: analysis.describe_graph(experiments.preset("dqn", "CartPole-v1"), output=3), "output must be a path"),
+        (lambda: experiments.preset(dqn.DQN(), "CartPole-v1"), "the name of a built-in agent"),
+        (lambda: experiments.preset("dqn", "CartPole-v1", n_step=5), "hyperparameters={'n_step': VALUE}"),
+        (lambda: experiments.preset("dqn", "CartPole-v1", agent=dqn.DQN()), "would lose the tuned values"),
+        (lambda: experiments.preset("dqn", "CartPole-v1", hyperparameters=[1]), "must be a dict"),
+        (lambda: experiments.sweep(dqn.DQN(), {}), "the name of a built-in agent"),
+        (lambda: experiments.sweep("dqn", ["agent.n_step"]), "vary must be a dict"),
+        (lambda: experiments.submit_to_slurm("python mine.py", "job", dry_run=True), "must be a list of words"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_refused(call, message):
+    with pytest.raises(InputError, match=message):
+        call()
+
+
+def test_a_sweep_takes_an_array_and_a_path(tmp_path):
+    rates = {"agent.learning_rate": np.logspace(-4, -2, 3)}
+    result = experiments.sweep("dqn", rates, flags={"workdir": tmp_path}, dry_run=True)
+    assert (result.workdir, len(result.trials)) == (tmp_path, 3)
+
+
+def test_the_findings_before_an_envs_exception_are_reported():
+    class Breaks(toy.Env):
+        def step(self, action):
+            raise ZeroDivisionError
+
+    findings = []
+    with pytest.raises(ZeroDivisionError):
+        analysis.check_env(lambda seed: Breaks(), on_finding=findings.append)
+    assert [finding.subject for finding in findings] == ["instances", "spaces"]

@@ -29,7 +29,7 @@ def drawn(monkeypatch):
 def test_seeds_are_averaged_where_they_reach_with_students_band(tmp_path):
     for seed, (offset, steps) in enumerate([(0, 1000), (2, 1000), (7, 500)]):
         logged(tmp_path / str(seed), ramp(offset, steps), seed=seed)
-    runs = run_logs.find([str(tmp_path)])
+    runs = run_logs.find([tmp_path])
     curve = curves.across(runs, "episode_return", "actor_steps", 50, "interval")
     np.testing.assert_allclose(curve.mean - curve.x, [3] * 5 + [1] * 5)
     np.testing.assert_allclose(curve.high - curve.mean, [4.303 * (13 / 3) ** 0.5] * 5 + [12.706] * 5, rtol=1e-3)

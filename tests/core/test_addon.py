@@ -98,3 +98,37 @@ def test_add_ons_pass_on_the_optional_members_and_can_be_copied():
 def test_what_cannot_work_is_refused(make, message):
     with pytest.raises(InputError, match=message):
         make()
+
+
+def test_a_loss_that_nothing_would_call_is_refused():
+    class OwnLoss(AddOn):
+        def loss(self, *arguments):
+            raise NotImplementedError
+
+    with pytest.raises(InputError, match=r"OwnLoss\.loss would never be called.*Subclass PPO"):
+        OwnLoss(ppo.PPO())
+
+
+@pytest.mark.parametrize("body", [{"learning_rate": 0.5}, {"cost": param(0.1, "")}])
+def test_a_field_that_dataclasses_would_ignore_is_refused(body):
+    with pytest.raises(InputError, match=f"{min(body)} in the body of Undecorated would be ignored"):
+        type("Undecorated", (ppo.PPO,), body)()
+
+
+def test_a_model_refuses_a_class_or_an_env():
+    with pytest.raises(InputError, match="agent must be an agent"):
+        core.Model(ppo.PPO, environments.to_batched(toy.Env()).spec)
+    with pytest.raises(InputError, match="env_spec must be a spec"):
+        core.Model(ppo.PPO(), toy.Env())
+
+
+def test_an_update_must_return_an_update(tmp_path):
+    class ReturnsPair(AddOn):
+        def update(self, networks, state, batch, key, context):
+            return state, {}
+
+    config = experiments.ExperimentConfig(
+        agent=ReturnsPair(ppo.PPO()), environment_factory=lambda seed: toy.Env(), num_envs=1, workdir=tmp_path
+    )
+    with pytest.raises(InputError, match=r"must return agents\.Update"):
+        experiments.run_experiment(config)

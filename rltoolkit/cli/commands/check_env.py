@@ -26,11 +26,13 @@ def command(argv: Sequence[str]) -> None:
     name = flag_parser.only_operand([*operands, *filter(None, [reference])], "env", _USAGE)
     factory = user_code.locate(reference, "--environment_factory") if reference else user_code.environment(name)
 
-    findings = analysis.check_env(factory, num_steps=options.num_steps)
+    findings = analysis.check_env(factory, num_steps=options.num_steps, on_finding=_show)
 
-    for finding in findings:
-        print(finding.as_text(subject_width=9))
     if faults := sum(finding.is_fault for finding in findings):
         print(f"{name} has {faults} {'fault' if faults == 1 else 'faults'}.")
         sys.exit(1)
     print(f"Found no fault in {name}.")
+
+
+def _show(finding: analysis.Finding) -> None:
+    print(finding.as_text(subject_width=9), flush=True)

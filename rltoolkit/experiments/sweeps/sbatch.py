@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from rltoolkit.errors import InputError
 from rltoolkit.experiments import output_files
+from rltoolkit.fields import check_path
 from rltoolkit.launch.ray import connection
 
 _RUNNER = [sys.executable, "-m", "rltoolkit.launch.ray.slurm"]
@@ -45,8 +46,10 @@ def submit_to_slurm(
     Raises:
         InputError: Ray or sbatch is missing, or Slurm refused the job.
     """
+    check_words(command, "command")
+    check_words(sbatch, "sbatch")
+    folder = check_path(folder, "folder")
     connection.require(None)
-    folder = pathlib.Path(folder).expanduser()
     defaults = [f"--job-name={folder.absolute().parent.name}", "--nodes=1", "--ntasks-per-node=1", "--no-kill"]
     if not any(option.startswith("--cpus-per-task") for option in sbatch):
         defaults.append("--exclusive")
@@ -54,6 +57,12 @@ def submit_to_slurm(
             defaults.append("--mem=0")  # all of each host's memory
     body = f"exec {shlex.join([*_RUNNER, 'cluster', *command])}"
     return _submit(body, folder, "slurm-%j.log", [*defaults, *sbatch], dry_run, subjects=[body])
+
+
+def check_words(words: object, label: str) -> None:
+    """Refuses one string above all, which would be taken letter by letter."""
+    if not (isinstance(words, list | tuple) and all(isinstance(word, str) for word in words)):
+        raise InputError(f"{label} must be a list of words, each a string, but it is {words!r:.80}.")
 
 
 def submit_array(

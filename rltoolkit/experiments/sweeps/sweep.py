@@ -2,17 +2,21 @@
 
 import dataclasses
 import math
+import os
 import pathlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+import numpy as np
+
+from rltoolkit.agents import registry
 from rltoolkit.errors import InputError, suggest
 from rltoolkit.experiments import output_files, presets
 from rltoolkit.experiments.requests.flags import training_flags
 from rltoolkit.experiments.requests.request import Request
 from rltoolkit.experiments.sweeps import ranking, search
 from rltoolkit.experiments.sweeps.jobs import Job, run_jobs
-from rltoolkit.experiments.sweeps.sbatch import SlurmJob, submit_array
+from rltoolkit.experiments.sweeps.sbatch import SlurmJob, check_words, submit_array
 from rltoolkit.experiments.sweeps.trials import Trial, make_trials
 from rltoolkit.fields import Checked, Flag, check_value, param, type_of
 from rltoolkit.system import machine, streams
@@ -105,12 +109,18 @@ def sweep(
         slurm=slurm,
         dry_run=dry_run,
     )
+    registry.agent_class(agent_name)  # refuses any other name
+    for label, mapping in {"vary": vary, "flags": flags or {}}.items():
+        if not isinstance(mapping, Mapping):
+            raise InputError(f"{label} must be a dict with the names of flags as its keys, but it is {mapping!r:.80}.")
+    check_words(sbatch, "sbatch")
     if sbatch and not slurm:
         option = sbatch[0].removeprefix("--")
         raise InputError(f"--sbatch.{option} is for a sweep on Slurm. Add --slurm, or leave it out.")
     if options.seeds == ():
         raise InputError("--seeds needs at least one seed, as in --seeds=0,1,2.")
-    request = Request.from_flags(agent_name, flags or {})
+    flags = {name: os.fspath(each) if isinstance(each, os.PathLike) else each for name, each in (flags or {}).items()}
+    request = Request.from_flags(agent_name, flags)
     given, points = request.given(), _points(_checked_space(agent_name, vary), options)
     workdir = given.get("workdir") or presets.default_workdir("sweep", agent_name, request.env_name())
     folder = pathlib.Path(workdir).expanduser()
@@ -152,7 +162,7 @@ def _checked_space(agent_name: str, vary: search.Space) -> search.Space:
                 lower = "a lower number above 0" if values.log else "a lower number"
                 raise InputError(f"{label} must run from {lower} to a higher, but it runs from {low} to {high}.")
             space[name] = search.Range(low, high, values.log)
-        elif isinstance(values, list | tuple | range) and values:
+        elif isinstance(values, list | tuple | range | np.ndarray) and len(values):
             space[name] = [check_value(*flag, value, label) for value in values]
         else:
             raise InputError(f"To vary {name}, give a list of values or a Range, not {values!r:.80}.")
