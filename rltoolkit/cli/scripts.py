@@ -102,6 +102,9 @@ class Flags:
         """A script's own folder is the worst case: `--workdir=new --overwrite` would erase the run in it."""
         in_config = {f"agent.{name}": getattr(config.agent, name) for name in addon.hyperparameters(config.agent)}
         in_config |= {"num_steps": config.max_num_actor_steps, "seed": config.seed, "workdir": config.workdir}
+        factory = config.environment_factory
+        if isinstance(factory, NamedEnvironment) and self.env_name not in factory.name:  # it may add a prefix
+            in_config["env_name"] = factory.name
         for flag, value in self._request.chosen.items():
             if flag not in in_config or in_config[flag] == value:
                 continue
@@ -173,6 +176,8 @@ def train(config: ExperimentConfig, flags: Flags) -> experiments.Result:
     """
     with exit_codes():
         _check_type(config)
+        if flags.launch_options["overwrite"]:
+            flags._refuse_overridden_flags(config)
         return run(flags._settle(config, flags._request_for(config)), flags._request.launch())
 
 

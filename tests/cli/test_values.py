@@ -229,3 +229,17 @@ def test_a_value_that_was_recorded_or_switched_off_is_no_reason_to_refuse(comman
         assert (code, "one process" in shown, "no effect" in shown) == (0, True, False)
     code, shown = command("sweep", "dqn", "--vary.run_distributed=true,false", "--num_actors=3", "--dry_run")
     assert (code, shown.count("--num_actors=3")) == (0, 1)
+
+
+def test_a_flag_does_not_send_a_script_to_another_env_or_overwrite_its_own_folder(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    experiments.run_experiment(toy.config("own"))
+    flags = cli.parse_flags("dqn", ["--workdir=new", "--overwrite"])
+    with pytest.raises(SystemExit, match="2"):
+        cli.train(toy.config("own", steps=100), flags)
+    assert "--workdir=new has no effect" in capsys.readouterr().err
+    assert toy.summary("own")["actor_steps"] == 600
+
+    flags = cli.parse_flags("dqn", ["--env_name=MountainCar-v0"])
+    with pytest.raises(InputError, match="--env_name=MountainCar-v0 has no effect"):
+        flags.complete(toy.config(flags.workdir, environments.NamedEnvironment("Acrobot-v1")))
