@@ -36,8 +36,8 @@ def describe_graph(
         plan = preflight.make_plan(config, LOCAL)
     else:
         chosen = launchers.choose_launcher(launcher, ray_address, lp_launch_type)
-        # As if on a cluster, so that this machine's limits do not refuse a graph that is meant for others.
-        plan = preflight.make_plan(config, chosen, num_actors, on_cluster=True)
+        # This machine's limits must not refuse a graph that may be meant for another.
+        plan = preflight.make_plan(config, chosen, num_actors, on_cluster=bool(ray_address), check_resources=False)
     graph, title = make_graph(config._code(), plan), plan.title.removesuffix(f" in {plan.workdir}")
     if output is not None:
         with output_files.named(output, [*output_files.PICTURES, ".dot"]) as file:

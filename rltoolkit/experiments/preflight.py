@@ -31,6 +31,7 @@ def make_plan(
     num_actors: int = 1,
     on_cluster: bool = False,
     resumed: Mapping[str, Any] | None = None,
+    check_resources: bool = True,
 ) -> Plan:
     """Touches no file. `resumed` is the record of the run to resume, whose spec and number of envs are kept."""
     if not isinstance(config, ExperimentConfig):
@@ -69,7 +70,8 @@ def make_plan(
         on_cluster=on_cluster,
     )
     _check_tables(plan)
-    resources.check(plan, footprint)
+    if check_resources:
+        resources.check(plan, footprint)
     _check_length(plan, config.agent)
     # Every write to a queue, and every draw from it, is a multiple of this many unrolls.
     rules = table_rules.of(plan)

@@ -15,3 +15,9 @@ def test_it_shows_the_nodes_and_their_calls_and_touches_no_run_folder(command, t
 def test_it_writes_a_picture_or_its_source(name, part, command, tmp_path):
     assert command(*DISTRIBUTED, f"--output={name}")[0] == 0
     assert part in (tmp_path / name).read_text("utf-8")
+
+
+@pytest.mark.launchpad
+def test_it_names_the_replay_that_the_run_would_have(command):
+    assert "reverb replay" in command(*DISTRIBUTED)[1]
+    assert "embedded replay" in command(*DISTRIBUTED, "--ray_address=auto")[1]

@@ -1,13 +1,18 @@
 """One way to open, fill and measure a table on either back end."""
 
+import typing
+
 import numpy as np
 import pytest
 
 from rltoolkit.replay import EmbeddedReplay, Table, Transitions
+from rltoolkit.replay.backends import BackendName
 from rltoolkit.replay.rows import Chunk
 from tests.adders import reference
 
-BACKENDS = ["embedded", pytest.param("reverb", marks=pytest.mark.launchpad)]
+BACKENDS = [
+    pytest.param(name, marks=pytest.mark.launchpad if name == "reverb" else ()) for name in typing.get_args(BackendName)
+]
 SMALL, LARGE = 2, 256  # floats in an observation. Reverb shares rows of 1 kB or more, and packs the others
 
 
@@ -23,6 +28,7 @@ class Opened:
             self.source = ReverbServer(table, self.format.schema._replace(group=group))
             self.replay = self.source.connect(timeout, num_envs)
         else:
+            assert backend == "embedded", f"Open a table of {backend} here."
             self.source = self.replay = EmbeddedReplay(table, self.format.schema)
         self.writer = self.replay.writer()
 
