@@ -4,7 +4,6 @@ import concurrent.futures
 import importlib.metadata
 import pathlib
 import platform
-import resource
 import shutil
 import subprocess
 import sys
@@ -99,19 +98,18 @@ def _devices(jax: Finding) -> Iterator[Finding]:
 def _limits() -> Iterator[Finding]:
     """The limits that a run checks before it starts, as a run with two actors would meet them."""
 
-    def limit(subject: str, kind: int, check: Callable[[int], None], needed: int) -> Finding:
+    def limit(subject: str, allowed: int | None, check: Callable[[int], None], needed: int) -> Finding:
         try:
             check(needed)
         except InputError as error:
             return Finding(FAULT, subject, str(error).replace("This run", "A run with two actors"))
-        allowed = resource.getrlimit(kind)[0]
-        return Finding(OK, subject, "no ulimit" if allowed == resource.RLIM_INFINITY else f"up to {allowed:,}")
+        return Finding(OK, subject, "no ulimit" if allowed is None else f"up to {allowed:,}")
 
     yield Finding(OK, "cores", str(machine.usable_cores()))
     yield Finding(OK, "memory", f"{machine.memory()[1] / 1e9:,.1f} GB free")
     yield Finding(OK, "disk", f"{shutil.disk_usage('.').free / 1e9:,.1f} GB free in this folder")
-    yield limit("threads", resource.RLIMIT_NPROC, machine.require_threads, _NODES * resources.NODE_THREADS)
-    yield limit("open files", resource.RLIMIT_NOFILE, machine.require_files, 2 * resources.NODE_FILES)
+    yield limit("threads", machine.thread_limit(), machine.require_threads, _NODES * resources.NODE_THREADS)
+    yield limit("open files", machine.file_limit(), machine.require_files, 2 * resources.NODE_FILES)
 
 
 def _ways_to_run(probes: dict[str, Finding]) -> Iterator[Finding]:

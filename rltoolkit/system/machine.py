@@ -3,7 +3,9 @@
 import contextlib
 import os
 import pathlib
+import platform
 import resource
+import zlib
 from collections.abc import Iterator, Mapping
 
 import psutil
@@ -15,6 +17,29 @@ _CGROUPS, _MEMBERSHIP = pathlib.Path("/sys/fs/cgroup"), pathlib.Path("/proc/self
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def processor_hash() -> int:
+    """A hash of the instruction set, which may differ between hosts that share a home folder."""
+    info = pathlib.Path("/proc/cpuinfo")
+    lines = info.read_text().splitlines() if info.exists() else []
+    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
+    return zlib.crc32(features.encode())
+
+
+def thread_limit() -> int | None:
+    """`ulimit -u`, if there is one."""
+    return _ulimit(resource.RLIMIT_NPROC)
+
+
+def file_limit() -> int | None:
+    """`ulimit -n`, if there is one."""
+    return _ulimit(resource.RLIMIT_NOFILE)
+
+
+def _ulimit(kind: int) -> int | None:
+    limit = resource.getrlimit(kind)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
 
 
 def shared_gpu() -> dict[str, str]:
@@ -33,8 +58,8 @@ def memory() -> tuple[int, int]:
 
 def require_threads(needed: int) -> None:
     """Under too low a limit, Reverb hangs without a word."""
-    limit = resource.getrlimit(resource.RLIMIT_NPROC)[0]
-    if limit != resource.RLIM_INFINITY:
+    limit = thread_limit()
+    if limit is not None:
         mine = [p.info for p in psutil.process_iter(["uids", "num_threads"]) if p.info["uids"]]
         used = sum(info["num_threads"] or 0 for info in mine if info["uids"].real == os.getuid())
         if used + needed > limit:
@@ -51,8 +76,8 @@ def require_threads(needed: int) -> None:
 
 
 def require_files(needed: int) -> None:
-    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    if limit != resource.RLIM_INFINITY and needed > limit:
+    limit = file_limit()
+    if limit is not None and needed > limit:
         raise InputError(
             f"This run needs about {needed} open files in one process, but the limit is {limit}. "
             f"Raise it with `ulimit -n {2 * needed}`, or use fewer actors or envs."

@@ -4,10 +4,10 @@ import contextlib
 import functools
 import os
 import pathlib
-import platform
-import zlib
 
 import filelock
+
+from rltoolkit.system import machine
 
 
 @functools.cache
@@ -21,7 +21,7 @@ def folder() -> pathlib.Path | None:
         return None
     if status.st_uid != os.getuid() or status.st_mode & 0o022:  # the cache holds machine code
         return None
-    programs = root / f"jax-{_processor():08x}"
+    programs = root / f"jax-{machine.processor_hash():08x}"
     _remove_unfinished(programs)
     return programs
 
@@ -36,11 +36,3 @@ def _remove_unfinished(folder: pathlib.Path) -> None:
         for name in names:
             if name.endswith("-cache") and f"{name.removesuffix('-cache')}-atime" not in names:
                 (folder / name).unlink()
-
-
-def _processor() -> int:
-    """A hash of the instruction set, which may differ between hosts that share a home folder."""
-    info = pathlib.Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    features = next((line for line in lines if line.startswith(("flags", "Features"))), platform.processor())
-    return zlib.crc32(features.encode())
