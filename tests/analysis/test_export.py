@@ -37,7 +37,7 @@ def untrained(agent, spec, factory=None):
         return np.asarray(np.abs(values) + 0.5 if "variance" in name else values, leaf.dtype)
 
     arrays = {name: weights(name, leaf) for name, leaf in named_arrays(model.policy_shapes).items()}
-    return experiments.Policy(model, from_named_arrays(model.policy_shapes, arrays), 0, 0.0, 0)
+    return experiments.Policy(model, from_named_arrays(model.policy_shapes, arrays), (0, 0.0, 0), 0)
 
 
 class Deployed:
