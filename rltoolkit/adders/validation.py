@@ -109,7 +109,7 @@ def _quick_test(name: str, spec: ArraySpec, num_envs: int) -> Callable[[np.ndarr
         return lambda array: all(abs(value) <= _LARGEST_REWARD for value in set(array.tolist()))
     if spec.discrete and not spec.shape:
         low, high = int(spec.minimum), int(spec.maximum)
-        return lambda array: low <= min(values := array.tolist()) and max(values) <= high
+        return lambda array: low <= min(values := set(array.tolist())) and max(values) <= high
     if spec.discrete:
         return lambda array: 0 not in ((spec.minimum <= array) & (array <= spec.maximum)).tobytes()
     if spec.dtype.kind == "f":
