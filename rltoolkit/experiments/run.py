@@ -13,6 +13,7 @@ from rltoolkit.experiments.launchers.launchpad import require_launchpad
 from rltoolkit.experiments.launchers.processes import check_threads
 from rltoolkit.launch import one_process, portable, supervisor
 from rltoolkit.launch.graph import Graph
+from rltoolkit.monitoring import intervals
 from rltoolkit.monitoring.display import Display
 from rltoolkit.nodes.graph import make_graph
 from rltoolkit.nodes.plan import LOCAL, Plan
@@ -79,6 +80,7 @@ def run_distributed(
         chosen.admit(_graph(config, plan), config.startup_timeout, stack)
         plan, interruption, display = stack.enter_context(session.hold(config, plan, overwrite, quiet))
         graph, logs = _graph(config, plan), plan.workdir / folders.LOGS
+        intervals.preload()
         with session.native_output(plan, hide=chosen.shares_stderr):
             result = _supervise(plan, graph, chosen.workers(graph, logs, display.notice), interruption, display)
     return session.conclude(result, interruption, display)

@@ -1,5 +1,6 @@
 """Means with confidence intervals, and how they are shown. ± always stands before half of a 95% interval."""
 
+import importlib
 import math
 import statistics
 from collections.abc import Sequence
@@ -17,6 +18,11 @@ class Estimate(NamedTuple):
             return significant(self.mean)
         form = _format_for(max(abs(self.mean), self.margin))
         return f"{self.mean:{form}} ± {self.margin:{form}}"
+
+
+def preload() -> None:
+    """Imports what `estimate` needs. A launcher does so while it waits for its nodes, not after they have finished."""
+    importlib.import_module("scipy.special")
 
 
 def estimate(values: Sequence[float]) -> Estimate:
