@@ -4,6 +4,8 @@ import pathlib
 import time
 from collections.abc import Mapping
 
+from rltoolkit.system import machine
+
 
 def files(workdir: pathlib.Path) -> list[pathlib.Path]:
     """The event files that are named as ours are."""
@@ -21,8 +23,10 @@ class TensorBoard:
     """
 
     def __init__(self, path: pathlib.Path, seconds_so_far: float) -> None:
-        from tensorboardX.proto.event_pb2 import Event  # only the process that logs needs protobuf
-        from tensorboardX.record_writer import RecordWriter
+        # Only the process that logs needs tensorboardX, whose import would set this variable for good.
+        with machine.variables({"CRC32C_SW_MODE": "auto"}):
+            from tensorboardX.proto.event_pb2 import Event
+            from tensorboardX.record_writer import RecordWriter
 
         path.parent.mkdir(mode=0o755, exist_ok=True)
         path.touch(mode=0o644)  # whatever the umask, only the owner may write
