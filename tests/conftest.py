@@ -23,17 +23,28 @@ NEWEST = (
     "tests/test_package.py::test_one_process",
 )
 
-# `make test-quick` leaves out these, which start graphs or train for real, and all that need Launchpad or Ray.
+# `make test-quick` leaves out these, which make whole runs, and all that need Launchpad or Ray.
 SLOW = (
+    "tests/agents/test_actor_critic.py",
+    "tests/agents/test_continuous.py",
+    "tests/agents/test_editing.py",
+    "tests/agents/test_new_agent.py",
     "tests/agents/test_spaces.py",
     "tests/agents/test_support.py",
     "tests/agents/test_tasks.py",
+    "tests/analysis/test_comparisons.py",
     "tests/cli/test_closed_output.py",
     "tests/cli/test_slurm.py",
+    "tests/cli/test_train.py",
+    "tests/environments/test_masked_policy.py",
+    "tests/environments/test_suites.py",
+    "tests/environments/test_values.py",
+    "tests/experiments/test_run.py",
+    "tests/experiments/test_sweep.py",
     "tests/launch/",
-    "tests/nodes/test_more_nodes.py",
-    "tests/population/test_training.py",
-    "tests/run_folder/test_resume.py",
+    "tests/nodes/",
+    "tests/population/",
+    "tests/run_folder/",
     "tests/system/",
     "tests/test_accelerator.py",
     "tests/test_docs.py::test_the_samples",
