@@ -32,6 +32,11 @@ def socket_path(path: pathlib.Path) -> str:
     return f"/proc/self/fd/{_descriptor(path.parent)}/{path.name}"
 
 
+def current_folder(longest: int) -> str:
+    """A name for the current folder, good in any process. It is a short one if its own is over `longest` bytes."""
+    return os.getcwd() if len(os.fsencode(os.getcwd())) <= longest else f"/proc/{os.getpid()}/cwd"
+
+
 @functools.cache
 def _descriptor(parent: pathlib.Path) -> int:
     return os.open(parent, os.O_RDONLY)

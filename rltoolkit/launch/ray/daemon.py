@@ -111,5 +111,5 @@ def _start(address: str, flags: list[str]) -> None:
     patch(node.Node, start_ray_client_server=lambda *arguments: None)
     patch(ray_constants, ENABLE_RAY_CLUSTER=True)
     patch(services, get_node_ip_address=lambda *arguments: address)
-    folder = os.getcwd() if len(os.fsencode(os.getcwd())) <= _LONGEST_FOLDER else f"/proc/{os.getpid()}/cwd"
+    folder = scratch.current_folder(_LONGEST_FOLDER)
     scripts.start.main([*flags, f"--node-ip-address={address}", f"--temp-dir={folder}"])
