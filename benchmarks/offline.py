@@ -57,7 +57,7 @@ class Task:
         return ("bc",) if self.is_expert else AGENTS
 
 
-_PPO = {"hidden_sizes": (64, 64), "slow_noise": 0.0}
+_PPO = {"hidden_sizes": (64, 64), "slow_noise": 0.0, "stiffness_cost": 0.0}
 _LANDER = _PPO | {"max_batch_steps": 2_048, "num_minibatches": 8, "learning_rate": 1e-3}
 _LANDER |= {"discount": 0.995, "gae_lambda": 0.97, "entropy_cost": 0.005}
 _HOPPER = _PPO | {"discount": 0.99, "gae_lambda": 0.95, "entropy_cost": 0.0, "initial_std": 0.4}

@@ -116,6 +116,8 @@ class Cell:
         unused = ["max_unroll_length", "max_batch_steps"]  # they only choose unroll_length
         if getattr(agent, "head", "categorical") != "categorical":
             unused += ["v_min", "v_max"]
+        if not self.row.get("continuous"):
+            unused += ["stiffness_cost", "min_std_scale"]
         values = {name: value for name, value in values.items() if name.removeprefix("agent.") not in unused}
         return json.loads(json.dumps(values, sort_keys=True))
 

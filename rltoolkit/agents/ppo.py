@@ -66,6 +66,9 @@ class PPO(Checked):
     )
     value_cost: float = param(0.5, "The weight of the critic's squared error in the loss.", low=0, tune=(0.1, 2.0))
     entropy_cost: float = param(0.003, "How much the policy is paid for staying random.", low=0, tune=(1e-5, 0.05))
+    stiffness_cost: float = param(
+        0.1, "What a continuous action pays for a mean past its bounds, and for noise below min_std_scale.", low=0
+    )
     max_abs_reward: float | None = param(None, "Rewards are clipped to ± this for learning.", above=0)
 
     normalize_observations: bool = param(True, "Standardise observations, except bytes and categories.", fixed=True)
@@ -88,6 +91,9 @@ class PPO(Checked):
     recurrent_size: int = param(64, "The width of that GRU.", low=1, high=2**16)
     initial_std: float = param(
         0.6, "The first standard deviation of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7
+    )
+    min_std_scale: float = param(
+        0.8, "A floor under that deviation, as a multiple of initial_std. It sinks to 0 over the run.", low=0
     )
     slow_noise: float = param(
         0.8, "The share of the noise on continuous actions that drifts, at the start of a run.", low=0, high=1
@@ -138,8 +144,10 @@ class PPO(Checked):
     def loss(
         self, params: hk.Params, networks: Networks, state: State, batch: Batch, key: Array, context: Context
     ) -> Loss:
-        """The negative of the paper's eq. 9, on one minibatch."""
-        outputs = agents.unroll_actor_critic(networks, state.policy._replace(params=params), batch, key)
+        """The negative of the paper's eq. 9 on one minibatch, and a cost that keeps continuous actions exploring."""
+        sunk = jnp.maximum(context.progress, context.env_steps / 2_000_000)
+        min_std = self.initial_std * self.min_std_scale * jnp.maximum(1 - sunk, 0)
+        outputs = agents.unroll_actor_critic(networks, state.policy._replace(params=params), batch, key, min_std)
         targets, returns = batch.extras, state.returns
         if not isinstance(targets, Targets):  # see `update`
             targets, returns = self.targets(jax.lax.stop_gradient(outputs), state.returns, batch)
@@ -149,11 +157,13 @@ class PPO(Checked):
             "policy_loss": agents.clipped_surrogate_loss(ratio, targets.advantage, epsilon),
             "value_loss": (outputs.value[: len(ratio)] - targets.value) ** 2,
             "entropy": outputs.entropy,
+            "stiffness": outputs.stiffness,
             "kl": agents.kl_estimate(log_ratio),
             "clip_fraction": (ratio < 1 - epsilon) | (ratio > 1 + epsilon),
         }
         means = {name: agents.masked_mean(term, batch.mask) for name, term in terms.items()}
         value = means["policy_loss"] + self.value_cost * means["value_loss"] - self.entropy_cost * means["entropy"]
+        value += self.stiffness_cost * means["stiffness"]
         return Loss(value, means, outputs.params, outputs.auxiliary, return_moments=returns)
 
     def targets(self, outputs: agents.ActorCriticOutputs, returns: Moments, batch: Batch) -> tuple[Targets, Moments]:

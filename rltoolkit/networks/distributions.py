@@ -60,7 +60,7 @@ class ActionDistribution:
             )
         masks = [None] * len(leaves) if legal is None else jnp.split(legal, np.cumsum(counts)[:-1], axis=-1)
         self._parts = [
-            _Categorical(spec, values, mask) if spec.discrete else _Gaussian(values)
+            _Categorical(spec, values, mask) if spec.discrete else _Gaussian(spec, values)
             for spec, values, mask in zip(leaves, jax.tree.leaves(parameters), masks, strict=True)
         ]
         self._axes = [tuple(range(-len(spec.shape), 0)) for spec in leaves]
@@ -92,6 +92,14 @@ class ActionDistribution:
         """The entropy [...], summed over the action's elements."""
         return self._total([part.entropy() for part in self._parts])
 
+    def stiffness(self, min_std: Array | float) -> Array:
+        """How far [...] continuous actions have stopped exploring, summed over their elements. It is often 0.
+
+        It is the squared distance by which a mean lies past its bounds, where all samples are clipped to one action,
+        plus the log of the factor by which a standard deviation lies below `min_std` [].
+        """
+        return self._total([part.stiffness(min_std) for part in self._parts])
+
     def _total(self, elements: list[Array]) -> Array:
         return sum(values.sum(axes) for values, axes in zip(elements, self._axes, strict=True))
 
@@ -117,9 +125,13 @@ class _Categorical:
     def entropy(self) -> Array:
         return -jnp.sum(jnp.exp(self._log_p) * self._log_p, axis=-1)
 
+    def stiffness(self, min_std: Array | float) -> Array:
+        return jnp.zeros(self._log_p.shape[:-1])
+
 
 class _Gaussian:
-    def __init__(self, parameters: Array) -> None:
+    def __init__(self, spec: ArraySpec, parameters: Array) -> None:
+        self._spec = spec
         self._mean, self._log_std = parameters[..., 0], jnp.clip(parameters[..., 1], *_LOG_STD_RANGE)
 
     def sample(self, key: Array) -> Array:
@@ -137,3 +149,7 @@ class _Gaussian:
 
     def entropy(self) -> Array:
         return self._log_std + 0.5 * math.log(2 * math.pi * math.e)
+
+    def stiffness(self, min_std: Array | float) -> Array:
+        overshoot = self._mean - jnp.clip(self._mean, self._spec.minimum, self._spec.maximum)
+        return overshoot**2 + jax.nn.relu(jnp.log(min_std) - self._log_std)

@@ -1,5 +1,6 @@
 """The defaults that let an agent learn a task that it was not tuned for."""
 
+import dataclasses
 import functools
 
 import gymnasium
@@ -19,7 +20,7 @@ from rltoolkit.environment_loop import EnvironmentLoop
 from rltoolkit.replay import Batch, EmbeddedReplay
 from rltoolkit.specs import FIRST, MID, ArraySpec, EnvironmentSpec, Step
 from tests import tasks
-from tests.agents.unrolls import KEY, START
+from tests.agents.unrolls import KEY, START, collect, counters, loss_and_gradients
 
 CHOICE, PUSH = ArraySpec((), np.int32, 0, 2, discrete=True), ArraySpec((2,), np.float32, -1, 1)
 TINY, HUGE = 2.0**-20, 2.0**30  # about 1e-6 and 1e9. Powers of two add no rounding of their own
@@ -180,6 +181,23 @@ def test_actions_drift_in_training_only(cls):
 @pytest.mark.parametrize(("steps", "progress", "expected"), [(25e3, 0.5, 0.36), (50e3, 0.5, 0), (1e6, 0.025, 0.36)])
 def test_ppos_drift_fades_out_over_50_000_steps_or_a_twentieth_of_the_run(steps, progress, expected):
     assert drift(ppo.PPO(hidden_sizes=()), Context(steps, progress), False) == pytest.approx(expected, abs=0.04)
+
+
+def test_ppo_pulls_back_a_mean_past_its_bounds_and_widens_noise_below_a_sinking_floor():
+    agent = ppo.PPO(hidden_sizes=(4,), unroll_length=6)
+    model, state, (batch,) = collect(agent, counters(99, 99, action_space=spaces.Box(0, 10, (2,))))
+    params = state.policy.params
+    params["policy"] = {"w": 0 * params["policy"]["w"], "b": np.float32([3, 0.5])}  # the bounds count as -1 and 1
+    params["log_std"] = {"b": np.log(np.float32([0.12, 0.6]))}
+    _, pulled = loss_and_gradients(agent, model, state, batch)
+    _, free = loss_and_gradients(dataclasses.replace(agent, stiffness_cost=0), model, state, batch)
+    extra = [pulled[name]["b"] - free[name]["b"] for name in ("policy", "log_std")]
+    np.testing.assert_allclose(extra, [[0.1 * 2 * 2, 0], [-0.1, 0]], atol=1e-4)
+
+    metrics = jax.jit(lambda context: agent.loss(params, model.networks, state, batch, KEY, context).metrics)
+    moments = [(0.0, 0.0), (1e3, 0.5), (1e6, 0.0), (1e3, 1.0), (5e6, 0.1)]
+    found = [metrics(Context(*moment))["stiffness"] for moment in moments]
+    assert found == pytest.approx(2**2 + np.log([4, 2, 2, 1, 1]))
 
 
 def test_heavy_tailed_repeats_keep_the_share_of_random_steps_at_epsilon():

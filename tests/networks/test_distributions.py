@@ -45,6 +45,20 @@ def test_samples_probabilities_and_entropy_of_a_mixture(legal, chances):
     assert mode["push"][0] == pytest.approx(0.3)
 
 
+@pytest.mark.parametrize(("min_std", "narrow"), [(0.0, 0), (0.5, 1)])
+def test_stiffness_counts_means_past_a_bound_and_deviations_below_a_floor(min_std, narrow):
+    limit = np.float32([1, 1, 1, np.inf])
+    specs = SPECS | {"push": ArraySpec((4,), np.float32, -limit, limit)}
+
+    def stiffness(push):
+        return ActionDistribution(specs, PARAMETERS | {"push": push}).stiffness(min_std)
+
+    push = np.float32([[-3, 0.9, 1.5, 100], np.log([1, 0.1, 0.6, 1])]).T
+    value, gradient = jax.jit(jax.value_and_grad(stiffness))(push)
+    assert value == pytest.approx(2**2 + 0.5**2 + narrow * np.log(5))
+    assert gradient.T.tolist() == [[-4, 0, 1, 0], [0, -narrow, 0, 0]]
+
+
 def test_a_mask_of_the_wrong_size_is_refused():
     with pytest.raises(InputError, match=r"has 3 entries.* have 5 categories"):
         ActionDistribution(SPECS, PARAMETERS, np.ones(3, bool))

@@ -26,6 +26,7 @@ class ActorCriticOutputs(NamedTuple):
 
     log_prob: Array  # [T, N] of the actions taken
     entropy: Array  # [T, N]
+    stiffness: Array  # [T, N] as in `networks.ActionDistribution`
     value: Array  # [T + 1, N], or [T, N] if the batch's last step has been cut off
     params: hk.Params  # as in `networks.TrainingPass`
     auxiliary: Tree  # likewise
@@ -87,9 +88,16 @@ def critic_value(networks: nets.ActorCritic, policy: ActorCriticPolicy, carry: T
 
 
 def unroll_actor_critic(
-    networks: nets.ActorCritic, policy: ActorCriticPolicy, batch: Batch, training_key: Array | None = None
+    networks: nets.ActorCritic,
+    policy: ActorCriticPolicy,
+    batch: Batch,
+    training_key: Array | None = None,
+    min_std: Array | float = 0.0,
 ) -> ActorCriticOutputs:
-    """Runs the networks over N unrolls of T actions: as the actors did, or with `training_key` as a training pass."""
+    """Runs the networks over N unrolls of T actions: as the actors did, or with `training_key` as a training pass.
+
+    `min_std` [] only enters the `stiffness` of the result.
+    """
     inputs = _inputs(networks, policy, batch.step, batch.carry)
     if training_key is None:
         outputs, params, auxiliary = nets.apply(networks.unroll, policy.params, *inputs), policy.params, None
@@ -98,7 +106,8 @@ def unroll_actor_critic(
     parameters, value, _ = outputs
     parameters, legal = jax.tree.map(lambda leaf: leaf[: len(batch.mask)], (parameters, _legal_actions(batch.step)))
     distribution = nets.ActionDistribution(networks.action_specs, parameters, legal)
-    return ActorCriticOutputs(distribution.log_prob(batch.action), distribution.entropy(), value, params, auxiliary)
+    log_prob, stiffness = distribution.log_prob(batch.action), distribution.stiffness(min_std)
+    return ActorCriticOutputs(log_prob, distribution.entropy(), stiffness, value, params, auxiliary)
 
 
 def log_probability_ratio(log_prob: Array, actor_log_prob: Array, mask: Array) -> Array:
