@@ -67,7 +67,7 @@ class PPO(Checked):
     value_cost: float = param(0.5, "The weight of the critic's squared error in the loss.", low=0, tune=(0.1, 2.0))
     entropy_cost: float = param(0.003, "How much the policy is paid for staying random.", low=0, tune=(1e-5, 0.05))
     stiffness_cost: float = param(
-        0.1, "What a continuous action pays for a mean past its bounds, and for noise below min_std_scale.", low=0
+        0.1, "What a continuous action pays for a mean past its bounds, and for noise below its floor.", low=0
     )
     max_abs_reward: float | None = param(None, "Rewards are clipped to ± this for learning.", above=0)
 
@@ -93,7 +93,7 @@ class PPO(Checked):
         0.6, "The first standard deviation of continuous actions, whose bounds count as -1 and 1.", above=1e-4, high=7
     )
     min_std_scale: float = param(
-        0.8, "A floor under that deviation, as a multiple of initial_std. It sinks to 0 over the run.", low=0
+        0.8, "The floor for stiffness_cost, in initial_std. It sinks to 0 over the run, or 2 million steps.", low=0
     )
     slow_noise: float = param(
         0.8, "The share of the noise on continuous actions that drifts, at the start of a run.", low=0, high=1

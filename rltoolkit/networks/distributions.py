@@ -93,7 +93,7 @@ class ActionDistribution:
         return self._total([part.entropy() for part in self._parts])
 
     def stiffness(self, min_std: Array | float) -> Array:
-        """How far [...] continuous actions have stopped exploring, summed over their elements. It is often 0.
+        """A penalty [...] for continuous actions that have stopped exploring, summed over their elements.
 
         It is the squared distance by which a mean lies past its bounds, where all samples are clipped to one action,
         plus the log of the factor by which a standard deviation lies below `min_std` [].
